@@ -1,0 +1,1 @@
+"""Commands, and the planning, reading, working and storing behind them."""

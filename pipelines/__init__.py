@@ -1,0 +1,1 @@
+"""Topologies and engines: requests in, results out."""

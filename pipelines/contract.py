@@ -1,0 +1,108 @@
+"""The boundary between a job and an engine."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from PIL.Image import Image
+
+from pipelines.settings import Task
+
+Key = tuple[int, int]  # (row, sample)
+Size = tuple[int, int]  # (width, height)
+
+RICH_INPUTS = ("prompt_token_ids", "prompt_embeds", "additional_information", "mm_processor_kwargs")
+
+
+@dataclass(frozen=True, slots=True)
+class Thought:
+    """What an AR stage, in this run or an earlier one, wrote for the image stage. No tags."""
+
+    think: str | None = None
+    recaption: str | None = None
+    size: Size | None = None  # The model's choice. `dit.size` and a row's own size both beat it.
+
+
+@dataclass(frozen=True, slots=True)
+class Overrides:
+    """A row's own `dit.*` values, which beat the job's."""
+
+    size: Size | None = None
+    steps: int | None = None
+    guidance: float | None = None
+    negative_prompt: str | None = None
+
+
+@dataclass(slots=True)
+class Request:
+    """One sample to generate.
+
+    `messages`, when given, is the whole conversation, and `prompt` repeats its last user turn. Each
+    message is `{"role", "content"}`, and content is text or a list of `{"type": "text", "text"}`
+    and `{"type": "image"}` parts, which take `images` in order.
+    """
+
+    key: Key
+    seed: int
+    prompt: str
+    images: Sequence[Image] = ()  # Upright RGB, shared between samples: never modify them.
+    messages: Sequence[Mapping[str, Any]] | None = None
+    thought: Thought | None = None
+    overrides: Overrides = Overrides()
+    rich_inputs: Mapping[str, Any] = field(default_factory=dict)  # JSON values, keyed by RICH_INPUTS.
+
+
+@dataclass(slots=True)
+class Result:
+    """One sample's outcome. Word `error` and each warning as `cause` or `cause: detail`."""
+
+    key: Key
+    think: str | None = None
+    recaption: str | None = None
+    text: str | None = None
+    reply: str | None = None  # The AR stage's raw text, with tags.
+    image: Image | None = None
+    size: Size | None = None  # The size that an AR stage chose, when there is no image yet.
+    finish_reason: str | None = None  # stop or length
+    error: str | None = None
+    warnings: Sequence[str] = ()
+    prompt_tokens: int | None = None
+    output_tokens: int | None = None
+    probabilities: Sequence[float] | None = None  # Of `ar.choices`, in order, summing to 1.
+
+
+class Engine(Protocol):
+    """A loaded model. A user's own class is built as `Class(task)` and needs no base class."""
+
+    def stream(self, requests: Iterable[Request], task: Task) -> Iterator[Result]:
+        """Yield one result per request, in any order, under the request's key.
+
+        Pull a request only when there is room, and only on the calling thread: pulling may claim a
+        chunk. A bad row yields a result with `error` set. A dead engine raises. It is called again
+        for each sweep point, whose task differs only outside `StageSettings` and `dit.lora`.
+        """
+
+    def close(self) -> None:
+        """Free devices and child processes. Safe to call twice."""
+
+
+@dataclass(frozen=True)
+class EngineKind:
+    """What a job may know about an engine. Only `load` and `preview` may import a model library."""
+
+    stages: tuple[str, ...]
+    load: Callable[[Task], Engine]
+    # Raises SettingsError for a setting that the engine cannot honour. It uses no network.
+    check: Callable[[Task], None] = lambda task: None
+    # The request as the model will see it, with its stop tokens. It needs no weights and no `library`.
+    preview: Callable[[Task, Request], str] = lambda task, request: request.prompt
+    # Whether one instance should run both stages of this task. If not, two are chained.
+    joins_stages: Callable[[Task], bool] = lambda task: False
+    # Whether an instance loaded for one stage can run the other too.
+    shares_weights: bool = False
+    # Whether `Task.system_prompt` conditions the image stage.
+    draws_with_system_prompt: bool = False
+    # The rich inputs that it passes on. A row with any other fails before it gets here.
+    rich_inputs: tuple[str, ...] = ()
+    library: str | None = None  # A module that must be installed, and the extra that installs it.
+    extra: str | None = None

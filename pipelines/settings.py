@@ -1,0 +1,68 @@
+"""What a job asks of its stages. None always means the checkpoint's own default."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from prompt_utils.presets import Preset
+
+
+@dataclass
+class StageSettings:
+    """Which weights to load and where. Sweep points that agree on these share one loaded engine."""
+
+    model: str | None = None
+    revision: str | None = None  # For a hub id, the plan pins this to a commit.
+    engine: str | None = None
+    dtype: str | None = None  # float32, bfloat16 or float16
+    quantization: str | None = None
+    devices: list[int] | None = None  # Indices among the devices that this worker sees.
+    batch_size: int | None = None
+    options: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass
+class ArSettings(StageSettings):
+    max_tokens: int | None = None
+    temperature: float | None = None  # 0 is greedy.
+    top_p: float | None = None
+    top_k: int | None = None
+    stop: list[str] | None = None
+    system_prompt: str | None = None
+    json_schema: str | None = None  # The schema as JSON text.
+    choices: list[str] | None = None  # Weigh these answers' first tokens instead of writing a reply.
+
+
+@dataclass
+class DitSettings(StageSettings):
+    steps: int | None = None
+    guidance: float | None = None
+    size: str | None = None  # WxH or auto
+    negative_prompt: str | None = None
+    strength: float | None = None
+    lora: list[str] | None = None  # Each a file, folder or hub id, with an optional `:scale`.
+
+    @property
+    def fixed_size(self) -> tuple[int, int] | None:
+        """(width, height), or None when the AR stage, the input image or the checkpoint decides."""
+        if self.size in (None, "auto"):
+            return None
+        width, height = str(self.size).split("x")
+        return int(width), int(height)
+
+
+@dataclass(frozen=True)
+class Task:
+    """One engine's share of a job. A stage is None when this engine does not run it."""
+
+    preset: Preset
+    ar: ArSettings | None = None
+    dit: DitSettings | None = None
+    system_prompt: str | None = None  # `ar.system_prompt`, also where only the image stage runs.
+    platform: str = "cpu"
+    window: int = 64  # The most requests that an engine may hold at once, unless its batch is larger.
+    trust_remote_code: bool = False
+    deploy_config: str | None = None
+
+    @property
+    def stages(self) -> dict[str, StageSettings]:
+        return {name: stage for name, stage in (("ar", self.ar), ("dit", self.dit)) if stage}

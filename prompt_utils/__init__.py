@@ -1,0 +1,1 @@
+"""Task presets, prompt templates, stop tokens and reply parsing. Nothing here imports torch."""
