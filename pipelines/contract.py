@@ -104,5 +104,7 @@ class EngineKind:
     draws_with_system_prompt: bool = False
     # The rich inputs that it passes on. A row with any other fails before it gets here.
     rich_inputs: tuple[str, ...] = ()
+    # Keys of `options` that change how results are computed but not the results: not fingerprinted.
+    neutral_options: tuple[str, ...] = ()
     library: str | None = None  # A module that must be installed, and the extra that installs it.
     extra: str | None = None
