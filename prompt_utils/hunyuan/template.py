@@ -12,10 +12,12 @@ from prompt_utils.hunyuan.buckets import Buckets
 from prompt_utils.hunyuan.system_prompts import find_system_prompt
 from prompt_utils.hunyuan.vocabulary import Vocabulary
 from prompt_utils.presets import Preset
+from prompt_utils.replies import Reply, Spelling, parse_reply
 
 # All that a Template reads from a checkpoint. The last may be absent.
 FILES = ("config.json", "generation_config.json", "tokenizer.json", "system_prompt.py")
 MAX_IMAGES = 3
+_SPELLING = Spelling(noise=r"</?answer>|<boi>|<img_(size|ratio)_\d+>|<\|endoftext\|>")
 
 
 @dataclass(frozen=True, slots=True)
@@ -89,6 +91,12 @@ class Template:
         if sections:
             forced[vocabulary[f"</{self.preset.stop_after}>"]] = ending
         return Decoding((*vocabulary.ratio_ids, end), forced, ratio_after=ending[-1])
+
+    def parse(self, reply: str, cut: bool) -> Reply:
+        """Split what followed `text_prompt`. `cut`: it ran out of tokens."""
+        return parse_reply(
+            reply, self.preset, _SPELLING, opened=next(iter(self.preset.sections), None), cut=cut
+        )
 
     def conversation(
         self, prompt: str, images: Sequence[Tokens] = (), messages: Sequence[Mapping[str, Any]] | None = None
