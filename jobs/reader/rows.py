@@ -13,6 +13,9 @@ class ImageRef(Protocol):
     def load(self) -> Image:
         """Decode to upright RGB, or raise RowError. Safe to call from any thread."""
 
+    def problem(self) -> str | None:
+        """What `load` is bound to raise, as far as one can tell without decoding or fetching."""
+
 
 @dataclass(frozen=True, slots=True)
 class EarlierSample:

@@ -8,7 +8,11 @@ class DataSettings:
     """Where the rows are and how to read them. All but `path`, `image_root` and `limit` are fingerprinted."""
 
     path: str | None = None
-    split: str | None = None
+    split: str | None = None  # Also a workbook's sheet, or the key of a list in a JSON object.
+    subset: str | None = None  # A hub dataset's configuration.
+    format: str | None = None  # For a file whose name does not tell.
+    encoding: str = "utf-8"  # Of text without a byte-order mark.
+    header_line: int | None = None  # 0 for a table with no header.
     prompt_column: str | None = None
     id_column: list[str] | None = None
     image_column: list[str] | None = None

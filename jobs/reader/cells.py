@@ -1,0 +1,81 @@
+"""A cell's value as the text or number that its role needs."""
+
+import json
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from decimal import Decimal, InvalidOperation
+from typing import Any
+
+from jobs.reader.formats.table import Record, plain, to_json
+from jobs.reader.formats.text import ENCODING_ADVICE
+from prompt_utils.errors import RowError
+
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+def cell(fields: Mapping[str, Any], column: str) -> Any:
+    """None where the row lacks it. A name that is no key is a dotted path, such as `turns.0`."""
+    if column in fields:
+        return fields[column]
+    value: Any = fields
+    for step in column.split("."):
+        if isinstance(value, list) and step.isdecimal() and int(step) < len(value):
+            value = value[int(step)]
+        elif isinstance(value, Mapping):
+            value = value.get(step)
+        else:
+            return None
+    return value
+
+
+def is_blank(value: Any) -> bool:
+    return value is None or value != value or (isinstance(value, str) and not value.strip())
+
+
+def cell_text(record: Record, column: str) -> str | None:
+    """The cell as it was written."""
+    value = cell(record.fields, column)
+    if value is None or isinstance(value, str):
+        return value
+    if isinstance(value, float):  # Parsing has turned 1.10 into 1.1, but the source still has it.
+        written = cell(json.loads(record.source, parse_float=str), column)
+        value = written if isinstance(written, str) else value
+    elif isinstance(value, bytes):
+        return value.decode(errors="surrogateescape")
+    value = plain(value)
+    return value if value is None or isinstance(value, str) else to_json(value)
+
+
+def cell_json(value: Any, column: str) -> Any:
+    """A list or object, which a spreadsheet holds as JSON text."""
+    try:
+        return json.loads(value) if isinstance(value, str) else value
+    except (ValueError, RecursionError) as error:
+        raise RowError(f"malformed {column}: the cell is text, but not JSON") from error
+
+
+def number(value: Any, role: str, low: int, high: int, *, whole: bool = True) -> Decimal:
+    text = str(value).strip()
+    if re.fullmatch(r"\d+,\d\d?", text):  # A decimal comma. With three digits it might group thousands.
+        text = text.replace(",", ".")
+    with suppress(InvalidOperation):
+        parsed = Decimal(text)
+        # Some write 1.000 for a thousand.
+        if low <= parsed <= high and not (whole and (parsed % 1 or re.fullmatch(r"[1-9]\d{,2}\.000", text))):
+            return parsed
+    kind = "a whole number" if whole else "a number"
+    raise RowError(f"bad {role}: {text[:40]!r} is not {kind} from {low} to {high}, in plain digits")
+
+
+def require_unicode(text: str) -> None:
+    if not text.isascii() and (match := _SURROGATE.search(text)):
+        code = ord(match[0])
+        if 0xDC80 <= code <= 0xDCFF:
+            raise RowError(f"wrong encoding: the byte 0x{code - 0xDC00:X} is not text. {ENCODING_ADVICE}")
+        raise RowError(f"invalid text: \\u{code:x} is half of a character")
+
+
+def storable(text: str) -> str:
+    """Escape what UTF-8 cannot hold. JSON stays JSON."""
+    return text if text.isascii() else text.encode(errors="backslashreplace").decode()

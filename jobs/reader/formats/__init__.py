@@ -1,0 +1,1 @@
+"""One `Table` per input format. `locate.open_table` chooses among them."""

@@ -1,0 +1,62 @@
+"""JSONL: a JSON value on each line."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from jobs.reader.formats.table import Record
+from jobs.reader.formats.text import TextLines, read_lines
+from jobs.reader.limits import MAX_JSON_DEPTH
+
+TOO_DEEP = f"nested too deeply: the limit is {MAX_JSON_DEPTH} levels of JSON"
+EMPTY_ROWS = ("", "{}")
+
+decode_value = json.JSONDecoder().raw_decode
+
+
+class JsonLines(TextLines):
+    header = None
+
+    def entries(self) -> Iterator[tuple[int, str]]:
+        lines = enumerate(map(str.strip, read_lines(self.path, self.encoding)), 1)
+        return (entry for entry in lines if entry[1] not in EMPTY_ROWS)
+
+    def parse_line(self, line: str, place: str) -> Record:
+        try:
+            value, end = decode_value(line)
+        except RecursionError:
+            return self.bad_record(line, place, TOO_DEEP)
+        except ValueError as error:
+            return self.bad_record(line, place, f"malformed line: not JSON ({describe(error)})")
+        if end < len(line):
+            return self.bad_record(line, place, f"malformed line: more follows the JSON at column {end + 1}")
+        return json_record(value, line, place, self.folder)
+
+
+def json_record(value: Any, text: str, place: str, folder: Path, key: str | None = None) -> Record:
+    """The record of `value`, which was written as `text`. What is not an object is the prompt itself."""
+    if len(text) > 2 * MAX_JSON_DEPTH and _too_deep(value, text):
+        return Record({}, "{}", place, folder, key, TOO_DEEP)
+    if isinstance(value, dict):
+        return Record(value, text, place, folder, key)
+    source = f'{{"prompt": {text}}}'
+    if isinstance(value, str | list):
+        return Record({"prompt": value}, source, place, folder, key)
+    return Record({}, source, place, folder, key, f"malformed row: {text[:40]} is not an object or a string")
+
+
+def describe(error: ValueError) -> str:
+    if isinstance(error, json.JSONDecodeError):
+        return f"{error.msg.removesuffix(' at')} at column {error.colno}"
+    return str(error).split(";")[0]  # An integer of thousands of digits.
+
+
+def _too_deep(value: Any, text: str) -> bool:
+    if text.count("[") + text.count("{") <= MAX_JSON_DEPTH:
+        return False
+    level = [value]
+    for _ in range(MAX_JSON_DEPTH):
+        groups = (item.values() if isinstance(item, dict) else item for item in level)
+        level = [item for group in groups for item in group if isinstance(item, dict | list)]
+    return bool(level)

@@ -1,0 +1,91 @@
+"""What every format provides: a cheap entry per row, which is parsed only if the row is wanted."""
+
+import datetime
+import json
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from jobs.reader.digest import digest_files, digest_of
+
+
+@dataclass(slots=True)
+class Record:
+    """An input row, before its columns have been given roles."""
+
+    fields: Mapping[str, Any]
+    source: str
+    place: str
+    folder: Path  # Where its relative image paths start.
+    key: str | None = None  # An id that the format gives, such as a file's name.
+    error: str | None = None
+
+
+class Table(ABC):
+    name: str
+    paths: Sequence[Path] = ()
+    header: Sequence[str] | None = None  # None where each row has keys of its own.
+    notes: Mapping[str, str] = {}  # Choices made in reading it, for people to check.
+
+    @abstractmethod
+    def entries(self) -> Iterator[Any]:
+        """Yield a token for each row that is not wholly empty, doing as little as possible."""
+
+    @abstractmethod
+    def parse(self, entry: Any) -> Record:
+        """Read the entry that was yielded last. A bad row gives a record with `error` set."""
+
+    def records(self) -> Iterator[Record]:
+        return map(self.parse, self.entries())
+
+    def count(self) -> int:
+        return sum(1 for _ in self.entries())
+
+    def digest(self) -> str:
+        return digest_files(self.paths)
+
+
+class FileTable(Table):
+    def __init__(self, path: Path) -> None:
+        self.path, self.paths, self.name, self.folder = path, [path], path.name, path.parent
+
+    def bad_record(self, text: str, place: str, error: str) -> Record:
+        return Record({}, to_json({"line": text[:1000]}), place, self.folder, error=error)
+
+
+class SinglePrompt(Table):
+    name = "prompt"
+    header = ("prompt",)
+
+    def __init__(self, prompt: str) -> None:
+        self.prompt = prompt
+
+    def entries(self) -> Iterator[dict[str, str]]:
+        yield {"prompt": self.prompt}
+
+    def parse(self, entry: dict[str, str]) -> Record:
+        return Record(entry, to_json(entry), "prompt", Path())
+
+    def digest(self) -> str:
+        return digest_of([self.prompt])
+
+
+to_json = json.JSONEncoder(ensure_ascii=False).encode
+
+
+def plain(value: Any) -> Any:
+    """The nearest JSON value. Bytes, being pictures and the like, become null."""
+    if value is None or isinstance(value, str | int):
+        return value
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    if isinstance(value, dict):
+        return {key: plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(item) for item in value]
+    if isinstance(value, datetime.date | datetime.time):
+        return value.isoformat()
+    return None if isinstance(value, bytes) else str(value)
