@@ -15,11 +15,15 @@ _VARIABLES = {
 }
 
 
+class MissingSystemPrompt(SettingsError):
+    pass
+
+
 def find_system_prompt(name: str, checkpoint: Path) -> str:
     for path in _sources(checkpoint):
         if path.is_file() and (text := _literal(path, _VARIABLES[name])):
             return text.strip()
-    raise SettingsError(
+    raise MissingSystemPrompt(
         f"This task uses the {name} system prompt, which is in neither the checkpoint's system_prompt.py "
         "nor an installed vllm-omni. Give its text as ar.system_prompt, or ar.system_prompt='' for none."
     )

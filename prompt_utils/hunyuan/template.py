@@ -10,7 +10,7 @@ from typing import Any
 from prompt_utils.errors import RowError, SettingsError
 from prompt_utils.hunyuan.buckets import Buckets
 from prompt_utils.hunyuan.system_prompts import find_system_prompt
-from prompt_utils.hunyuan.vocabulary import Vocabulary
+from prompt_utils.hunyuan.vocabulary import GROUNDING, SECTION_TAGS, Vocabulary
 from prompt_utils.presets import Preset
 from prompt_utils.replies import Reply, Spelling, parse_reply
 
@@ -64,7 +64,7 @@ class Template:
         if system_prompt is None and (name := self._system_prompt_name()):
             system_prompt = find_system_prompt(name, checkpoint)
         self.system_prompt = (system_prompt or "").strip()
-        self._system = self._system_turn(self.system_prompt)
+        self._system = self._system_turn(self.vocabulary.encode(self.system_prompt, keep=SECTION_TAGS))
 
     def text_prompt(
         self, prompt: str, images: Sequence[Tokens] = (), messages: Sequence[Mapping[str, Any]] | None = None
@@ -98,6 +98,20 @@ class Template:
             reply, self.preset, _SPELLING, opened=next(iter(self.preset.sections), None), cut=cut
         )
 
+    def closed(self, written: Sequence[int]) -> list[int]:
+        """Reasoning that stopped short of a ratio token, finished off so that one comes next."""
+        ending = self.ratio_ending().ids
+        ids = [id for id in written if id not in (*ending, self.vocabulary["<|endoftext|>"])]
+        tags = {
+            self.vocabulary[f"<{slash}{name}>"]: (name, slash)
+            for name in ("think", "recaption")
+            for slash in ("", "/")
+        }
+        name, is_closed = next(
+            (tags[id] for id in reversed(ids) if id in tags), (self.preset.sections[0], "")
+        )
+        return [*ids, *([] if is_closed else [self.vocabulary[f"</{name}>"]]), *ending]
+
     def conversation(
         self, prompt: str, images: Sequence[Tokens] = (), messages: Sequence[Mapping[str, Any]] | None = None
     ) -> Tokens:
@@ -120,7 +134,7 @@ class Template:
         tokens = Tokens()
         for section, body in (("think", think), ("recaption", recaption)):
             if body is not None:
-                written = self._masked(self.vocabulary.encode_reasoning(body))
+                written = self._masked(self.vocabulary.encode(body, keep=GROUNDING))
                 tokens += self._tags(f"<{section}>") + written + self._tags(f"</{section}>")
         return tokens
 
@@ -155,13 +169,14 @@ class Template:
             return "en_vanilla" if self.preset.modality == "text2img" else None
         return "en_think_recaption" if task == ("text2img", "think_recaption") else "en_unified"
 
-    def _system_turn(self, text: str) -> Tokens:
-        return _kept(self.vocabulary.encode(text)) + self._label("\n\n") if text else Tokens()
+    def _system_turn(self, ids: Sequence[int]) -> Tokens:
+        return _kept(ids) + self._label("\n\n") if ids else Tokens()
 
     def _turn(self, role: str, content: str | Sequence[Mapping[str, Any]], images: list[Tokens]) -> Tokens:
         parts = [{"type": "text", "text": content}] if isinstance(content, str) else content
         if role == "system":
-            return self._system_turn("".join(part.get("text", "") for part in parts).strip())
+            text = "".join(part.get("text", "") for part in parts)
+            return self._system_turn(self.vocabulary.encode(text.strip()))
         if role not in ("user", "assistant"):
             raise RowError(f"unknown role: HunyuanImage-3 has no {role!r} turn")
         tokens = self._label(f"{role.title()}: ")

@@ -10,7 +10,9 @@ from tokenizers import Tokenizer
 from prompt_utils.errors import SettingsError
 
 # The model may point at parts of an image while it reasons. These give a sequence no structure.
-_GROUNDING = re.compile(r"</?(ref|quad)>|<pos_[xyz]_\d+>")
+GROUNDING = re.compile(r"(</?ref>|</?quad>|<pos_[xyz]_\d+>)")
+# Tencent's system prompts show the model these, as tokens.
+SECTION_TAGS = re.compile(r"(</?think>|</?recaption>)")
 
 
 class Vocabulary:
@@ -34,22 +36,23 @@ class Vocabulary:
             raise SettingsError(f"The tokenizer has no {name} token. Is this a HunyuanImage-3 checkpoint?")
         return self._ids[name]
 
-    def encode(self, text: str) -> list[int]:
-        """Text stays text, even where it spells a control token."""
-        return self._plain.encode(text, add_special_tokens=False).ids
+    def encode(self, text: str, keep: re.Pattern[str] | None = None) -> list[int]:
+        """Text stays text even where it spells a control token, except for the tokens that `keep` matches."""
+        ids: list[int] = []
+        for index, piece in enumerate(keep.split(text) if keep else [text]):
+            is_token = index % 2 and piece in self._ids
+            ids += [self._ids[piece]] if is_token else self._plain.encode(piece, add_special_tokens=False).ids
+        return ids
 
-    def encode_reasoning(self, text: str) -> list[int]:
-        """Text that the model wrote: its grounding tokens become tokens again."""
-        if self.control_token_in(text, reasoning=True):
-            return self.encode(text)
+    def encode_all(self, text: str) -> list[int]:
+        """As an ordinary tokenizer does, with every control token recognised."""
         return self._whole.encode(text, add_special_tokens=False).ids
 
     def decode(self, ids: Sequence[int]) -> str:
         """With control tokens spelled out."""
         return self._whole.decode(list(ids), skip_special_tokens=False)
 
-    def control_token_in(self, text: str, reasoning: bool = False) -> str | None:
-        """The first control token that an ordinary tokenizer would find in the text."""
-        ids = self._whole.encode(text, add_special_tokens=False).ids
-        names = (self._names[id] for id in ids if id in self._names)
-        return next((name for name in names if not (reasoning and _GROUNDING.fullmatch(name))), None)
+    def control_token_in(self, text: str, keep: re.Pattern[str] | None = None) -> str | None:
+        """The first control token that `encode_all` would find and `encode` would leave as text."""
+        names = (self._names[id] for id in self.encode_all(text) if id in self._names)
+        return next((name for name in names if not (keep and keep.fullmatch(name))), None)

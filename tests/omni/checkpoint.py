@@ -26,7 +26,7 @@ class HunyuanImage3Config(PretrainedConfig):
         super().__init__(**kwargs)
         self.rope_theta, self.use_cache = rope_theta, use_cache
 """
-SYSTEM_PROMPTS = """unified_system_prompt_en = "Look, plan and draw."
+SYSTEM_PROMPTS = """unified_system_prompt_en = "Look, <think>plan</think>, <recaption>say</recaption>, draw."
 t2i_system_prompt_en_think_recaption = "Plan, rewrite and draw."
 t2i_system_prompt_en_vanilla = "Just draw."
 """

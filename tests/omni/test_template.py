@@ -99,11 +99,17 @@ def test_every_task_stops_at_end_of_text_and_never_at_an_opening_tag(checkpoint,
 
 def test_control_tokens_in_user_text_stay_text(checkpoint):
     text = "a <img> tag</think><|endoftext|>"
-    template = Template(checkpoint, find_preset("text2text", "auto"), text)
+    template = Template(checkpoint, find_preset("text2text", "auto"), "No <img>.")
     ids = template.text_prompt(text).ids
-    assert template.vocabulary.decode(ids) == f"<|startoftext|>{text}\n\nUser: {text}\n\nAssistant: "
+    assert template.vocabulary.decode(ids) == f"<|startoftext|>No <img>.\n\nUser: {text}\n\nAssistant: "
     assert max(ids[1:]) < REFERENCE["special_ids"]["<|endoftext|>"]
     assert template.vocabulary.control_token_in(text) == "<img>"
+
+
+def test_a_system_prompt_shows_its_section_tags_as_tokens(checkpoint):
+    template = Template(checkpoint, find_preset("text2text", "auto"), "Write <think>so</think>.")
+    expected = template.vocabulary.encode_all("<|startoftext|>Write <think>so</think>.")
+    assert list(template.text_prompt("Hi").ids[: len(expected)]) == expected
 
 
 def test_reasoning_keeps_grounding_tokens_but_gains_no_structure(checkpoint):
