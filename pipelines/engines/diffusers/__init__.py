@@ -1,0 +1,25 @@
+"""Any diffusers pipeline that draws from a prompt, with or without input images."""
+
+from pipelines.contract import Engine, EngineKind, Request
+from pipelines.engines.diffusers.options import check
+from pipelines.settings import Task
+
+
+def drawn_prompt(request: Request) -> str:
+    return (request.thought and request.thought.recaption) or request.prompt
+
+
+def _load(task: Task) -> Engine:
+    from pipelines.engines.diffusers.engine import DiffusersEngine
+
+    return DiffusersEngine(task)
+
+
+KIND = EngineKind(
+    stages=("dit",),
+    load=_load,
+    check=check,
+    preview=lambda task, request: drawn_prompt(request),
+    neutral_options=("offload", "compile"),
+    library="diffusers",
+)

@@ -1,0 +1,117 @@
+"""Encode each prompt alone, and only once.
+
+A prompt encoded in a batch may be padded to its longest mate, which can change its picture. So the
+pipeline's `encode_prompt` runs per row, and only embeddings of one shape are stacked into a batch.
+"""
+
+import copy
+import functools
+import inspect
+import re
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import torch
+from diffusers import DiffusionPipeline
+
+from pipelines.engines.diffusers.memo import Memo, tensors_in
+from pipelines.engines.diffusers.tokens import Reading, TokenWatch
+
+_TEXT_ARGUMENT = re.compile(r"(negative_)?prompt(_\d)?")
+_EMBEDDING_BYTES = 256 * 2**20
+
+
+class UnevenPrompts(Exception):
+    """The rows of a batch have embeddings of different shapes. Those with equal labels fit together."""
+
+    def __init__(self, labels: list[Hashable]) -> None:
+        self.labels = labels
+
+
+class Encoders:
+    """Takes the place of the pipeline's own encoding methods."""
+
+    def __init__(self, pipe: DiffusionPipeline) -> None:
+        self.tokens = TokenWatch(pipe)
+        self.per_row = hasattr(pipe, "encode_prompt")
+        self._readings: list[list[Reading]] = []
+        self._template_tokens = getattr(pipe, "prompt_template_encode_start_idx", None)
+        self._prompts = Memo(
+            _EMBEDDING_BYTES, lambda result: 1024 + sum(t.nbytes for t in tensors_in(result))
+        )
+        self._memos = [self._prompts]
+        if self.per_row:
+            self._original = pipe.encode_prompt
+            self._signature = inspect.signature(pipe.encode_prompt)
+            pipe.encode_prompt = self._encode_batch
+        if not self.per_row or "negative_prompt" in self._signature.parameters:
+            # Each new prompt brings the negative one along. Two places keep it from being encoded again.
+            for name, component in pipe.components.items():
+                if name.startswith("text_encoder") and component is not None:
+                    self._remember(component, "forward", 2)
+        if hasattr(getattr(pipe, "vae", None), "encode"):
+            self._remember(pipe.vae, "encode", 4)  # A row's samples share its input images.
+
+    def begin(self, rows: int) -> None:
+        self.tokens.take()
+        self._readings = [[] for _ in range(rows)]
+
+    def readings(self) -> list[list[Reading]]:
+        """What the tokenizers read for each row of the call that has just ended."""
+        elsewhere = self.tokens.take()
+        return [own + elsewhere for own in self._readings]
+
+    def forget(self) -> None:
+        for memo in self._memos:
+            memo.clear()
+
+    def _remember(self, model: Any, method: str, capacity: int) -> None:
+        self._memos.append(Memo(capacity))
+        setattr(model, method, self._memos[-1].wrap(getattr(model, method)))
+
+    def _encode_batch(self, *args: Any, **kwargs: Any) -> Any:
+        shared = self._signature.bind(*args, **kwargs).arguments
+        count = len(self._readings)
+        texts = {
+            name: value
+            for name, value in shared.items()
+            if _TEXT_ARGUMENT.fullmatch(name) and isinstance(value, list) and len(value) == count
+        }
+        rows = []
+        for row, readings in enumerate(self._readings):
+            arguments = shared | {name: [value[row]] for name, value in texts.items()}
+            key = shared | {name: value[row] for name, value in texts.items()}
+            embeddings, read = self._prompts.get(key, functools.partial(self._encode_row, arguments))
+            rows.append(embeddings)
+            readings += read
+        if count == 1 or not texts:
+            return copy.deepcopy(rows[0])  # The pipeline may change it in place.
+        labels: list[Hashable] = [tuple(tensor.shape for tensor in tensors_in(row)) for row in rows]
+        if len(set(labels)) > 1:
+            raise UnevenPrompts(labels)
+        return _stack(rows)
+
+    def _encode_row(self, arguments: dict[str, Any]) -> tuple[Any, list[Reading]]:
+        embeddings = self._original(**arguments)
+        readings = self.tokens.take()
+        if self._template_tokens is not None:
+            # The Qwen-Image family drops its template's tokens, then cuts the embeddings a second time.
+            kept = next(tensors_in(embeddings)).shape[-2] + self._template_tokens
+            readings = [reading.capped(kept) for reading in readings]
+        return embeddings, readings
+
+
+def _stack(rows: Sequence[Any]) -> Any:
+    """What `encode_prompt` would return for the batch, given what it returned for each row."""
+    first = rows[0]
+    if first is None:
+        return None
+    if isinstance(first, tuple):
+        return tuple(_stack(parts) for parts in zip(*rows, strict=True))
+    if isinstance(first, list) and len(first) <= 1:
+        return [copy.deepcopy(item) for row in rows for item in row]
+    if isinstance(first, torch.Tensor) and len(first) == 1:
+        return torch.cat(list(rows))
+    if isinstance(first, torch.Tensor) and first.ndim == 2 and all(torch.equal(first, row) for row in rows):
+        return first.clone()  # Token positions, which have no batch dimension.
+    raise NotImplementedError("This pipeline's embeddings cannot be stacked into a batch.")
