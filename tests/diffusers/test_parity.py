@@ -1,0 +1,120 @@
+"""Each preset, on a tiny instance of its class, draws what the library draws for each row alone."""
+
+from pathlib import Path
+
+import pytest
+import yaml
+
+from pipelines.engines.diffusers import KIND
+from tests.diffusers.support import PROMPTS, batch_sizes, distance, draw, library, photo, request, run, task
+
+ROOT = Path(__file__).parents[2]
+SHORT = {"max_sequence_length": 48}
+UNBINNED = SHORT | {"use_resolution_binning": False, "complex_human_instruction": ["enhance"]}
+QWEN = {"true_cfg_scale": 4.0, "negative_prompt": " "}
+slow = pytest.mark.slow
+
+
+def preset_guidance(name):
+    file = ROOT / f"conf/model/{name}.yaml"
+    return yaml.safe_load(file.read_text())["dit"]["guidance"] if file.exists() else None
+
+
+def assert_parity(model, pipe, requests, call, modality="text2img", **dit):
+    """Returns the largest batch that the denoiser saw."""
+    expected = [draw(pipe, request, **call(request)) for request in requests]
+    assert distance(expected[0], expected[1]) > 10
+    engine = KIND.load(task(model, modality, **dit))
+    sizes = batch_sizes(getattr(engine.pipe, "transformer", None) or engine.pipe.unet)
+    for batch_size in (8, 1):
+        results = run(engine, requests, task(model, modality, batch_size=batch_size, **dit))
+        assert [result.error for result in results] == [None] * len(requests)
+        assert (
+            max(distance(result.image, image) for result, image in zip(results, expected, strict=True)) <= 2
+        )
+    return max(sizes)
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "call", "largest_batch"),
+    [
+        ("sdxl", {}, {"guidance_scale": 5.0}, 16),
+        ("flux2_klein", SHORT, {"guidance_scale": 1.0}, 8),
+        ("sana_sprint", UNBINNED, {"guidance_scale": 4.5}, 8),
+        # These pad to the longest prompt, so only the four prompts of ten bytes share a batch.
+        ("z_image_turbo", SHORT, {"guidance_scale": 0.0}, 4),
+        ("qwen_image", {}, QWEN, 4),
+        pytest.param("flux1", SHORT, {}, 8, marks=slow),
+    ],
+)
+def test_text2img_equals_the_library(checkpoint, name, options, call, largest_batch):
+    model = checkpoint(name)
+    requests = [request(row, prompt) for row, prompt in enumerate(PROMPTS)]
+    call = call | options | {"width": 64, "height": 32}
+    dit = {"guidance": preset_guidance(name), "options": options}
+    assert assert_parity(model, library(model), requests, lambda request: call, **dit) == largest_batch
+
+
+@pytest.mark.parametrize(
+    ("name", "pipeline", "options", "call"),
+    [
+        ("sdxl", "StableDiffusionXL", {}, {"guidance_scale": 5.0}),
+        pytest.param("sana_sprint", "SanaSprint", UNBINNED, {"guidance_scale": 4.5}, marks=slow),
+        pytest.param("z_image_turbo", "ZImage", SHORT, {"guidance_scale": 0.0}, marks=slow),
+        pytest.param("qwen_image", "QwenImage", {}, QWEN, marks=slow),
+        pytest.param("flux1", "Flux", SHORT, {}, marks=slow),
+    ],
+)
+def test_img2img_equals_the_library(checkpoint, name, pipeline, options, call):
+    model = checkpoint(name)
+    requests = [request(row, prompt, [photo(row // 2)]) for row, prompt in enumerate(PROMPTS)]
+    call = call | options | {"strength": 0.9} | ({} if name == "sdxl" else {"width": 64, "height": 32})
+    pipe = library(model, f"{pipeline}Img2ImgPipeline")
+    dit = {"guidance": preset_guidance(name), "options": options, "strength": 0.9}
+    assert (
+        assert_parity(model, pipe, requests, lambda row: call | {"image": row.images[0]}, "img2img", **dit)
+        > 2
+    )
+
+
+def editing_requests():
+    first, second, third = (photo(seed, (64, 64)) for seed in range(3))
+    images = [[first], [first], [second], [first, second], [first, second], [second, first], [third], [first]]
+    return [request(row, prompt, images[row]) for row, prompt in enumerate(PROMPTS)]
+
+
+@slow
+def test_an_edit_sees_only_its_own_references(checkpoint):
+    model = checkpoint("flux2_klein")
+
+    def call(row):
+        return SHORT | {"image": row.images, "guidance_scale": 1.0}
+
+    assert assert_parity(model, library(model), editing_requests(), call, "img2img", options=SHORT) == 3
+
+
+@pytest.mark.vision
+def test_qwen_image_edit_equals_the_library(checkpoint, monkeypatch):
+    for constant in ("VAE_IMAGE_SIZE", "CONDITION_IMAGE_SIZE"):  # Inputs are scaled to these areas.
+        monkeypatch.setattr(f"diffusers.pipelines.qwenimage.pipeline_qwenimage_edit_plus.{constant}", 32 * 32)
+    model = checkpoint("qwen_image_edit")
+
+    def call(row):
+        return QWEN | {"image": row.images, "width": 64, "height": 32}
+
+    dit = {"guidance": preset_guidance("qwen_image_edit"), "size": "64x32"}
+    assert assert_parity(model, library(model), editing_requests(), call, "img2img", **dit) == 1
+
+
+@slow
+@pytest.mark.parametrize("modality", ["text2img", "img2img"])
+def test_the_demo_equals_the_library(modality):
+    model = str(ROOT / "pipelines/demo/model")
+    edits = modality == "img2img"
+    pipe = library(model, "StableDiffusionImg2ImgPipeline" if edits else "DiffusionPipeline")
+    requests = [request(row, prompt, [photo(row, (64, 64))] * edits) for row, prompt in enumerate(PROMPTS)]
+
+    def call(row):
+        return {"image": row.images[0]} if edits else {}
+
+    assert assert_parity(model, pipe, requests, call, modality, size=None) == 16
