@@ -28,6 +28,7 @@ class RowBuilder:
 
     def build(self, index: int, record: Record) -> Row:
         row = Row(index, self._id(index, record), "", without_pictures(record.source), record.place)
+        row.earlier = record.earlier
         try:
             if record.error:
                 raise RowError(record.error)

@@ -18,9 +18,7 @@ from jobs.reader.limits import MAX_IMAGE_BYTES, MAX_PIXELS
 from jobs.reader.rows import ImageRef
 from prompt_utils.errors import RowError
 
-IMAGE_SUFFIXES = frozenset(
-    f".{suffix}" for suffix in "avif bmp gif heic jfif jp2 jpeg jpg pgm png ppm tif tiff webp".split()
-)
+PICTURE_NAME = re.compile(r"\.(avif|bmp|gif|heic|jfif|jp2|jpe?g|p[gp]m|png|tiff?|webp)$", re.IGNORECASE)
 # Pillow knows more, but hands some to other programs.
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "JPEG2000", "PPM")
 FETCH_TIMEOUT_S = 30
@@ -116,6 +114,8 @@ def pictures_in(value: Any, root: Path, fetch_urls: bool) -> list[ImageRef]:
         return [picture for item in value for picture in pictures_in(item, root, fetch_urls)]
     if isinstance(value, dict):  # A datasets.Image, or OpenAI's image_url.
         return pictures_in(value.get("bytes") or value.get("path") or value.get("url"), root, fetch_urls)
+    if isinstance(value, Picture):
+        return [value]
     if isinstance(value, bytes):
         return [EmbeddedPicture(value)]
     if not isinstance(value, str):
@@ -130,7 +130,7 @@ def pictures_in(value: Any, root: Path, fetch_urls: bool) -> list[ImageRef]:
 
 
 def is_picture_name(name: str) -> bool:
-    return os.path.splitext(name)[1].lower() in IMAGE_SUFFIXES
+    return bool(PICTURE_NAME.search(name))
 
 
 def without_pictures(source: str) -> str:

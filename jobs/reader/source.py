@@ -1,48 +1,20 @@
-"""Opens an input as a Source."""
+"""The Source over any table."""
 
 from collections.abc import Iterable, Iterator
 from itertools import islice
-from pathlib import Path
 
 from jobs.reader.builder import RowBuilder
 from jobs.reader.cells import cell
 from jobs.reader.columns import choose_roles, match_column, named_columns
-from jobs.reader.formats.locate import open_table
-from jobs.reader.formats.table import Record, SinglePrompt, Table
+from jobs.reader.formats.table import Record, Table
 from jobs.reader.images import is_picture_name
-from jobs.reader.rows import Row, Source
+from jobs.reader.rows import Row
 from jobs.reader.settings import DataSettings
 from pipelines.contract import RICH_INPUTS
 from prompt_utils.errors import SettingsError
 
 SAMPLE_ROWS = 1000
 SAMPLE_CHARS = 4_000_000
-
-
-def open_source(data: DataSettings, prompt: str | None, takes_images: bool) -> Source:
-    """`prompt` is the only row when there is no `data.path`, and every row's prompt when there is."""
-    _check(data, prompt)
-    if data.path is None:
-        if prompt is None or not prompt.strip():
-            raise SettingsError("There is nothing to run. Give some text as prompt=, or set data.path.")
-        if takes_images:
-            raise SettingsError("This modality needs pictures. Set data.path to one, a folder or a table.")
-        return TableSource(SinglePrompt(prompt), data, None, takes_images)
-    return TableSource(open_table(data, prompt is not None), data, prompt, takes_images)
-
-
-def _check(data: DataSettings, prompt: str | None) -> None:
-    shared = prompt if data.path is not None else None
-    ways = {"prompt": shared, "data.prompt_column": data.prompt_column, "data.template": data.template}
-    given = [name for name, value in ways.items() if value is not None]
-    if len(given) > 1:
-        raise SettingsError(f"{' and '.join(given)} each say what the prompt is. Keep one of them.")
-    if shared is not None and not shared.strip():
-        raise SettingsError("prompt is empty. Give it some text, or leave it out to use the input's own.")
-    if (data.width_column is None) != (data.height_column is None):
-        raise SettingsError("Set both data.width_column and data.height_column, or neither.")
-    if data.image_root is not None and not Path(data.image_root).is_dir():
-        raise SettingsError(f"data.image_root={data.image_root} is not a folder.")
 
 
 class TableSource:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from jobs.reader.formats.table import Record
+from jobs.reader.formats.table import Record, bad_record
 from jobs.reader.formats.text import TextLines, read_lines
 from jobs.reader.limits import MAX_JSON_DEPTH
 
@@ -23,15 +23,23 @@ class JsonLines(TextLines):
         return (entry for entry in lines if entry[1] not in EMPTY_ROWS)
 
     def parse_line(self, line: str, place: str) -> Record:
-        try:
-            value, end = decode_value(line)
-        except RecursionError:
-            return self.bad_record(line, place, TOO_DEEP)
-        except ValueError as error:
-            return self.bad_record(line, place, f"malformed line: not JSON ({describe(error)})")
-        if end < len(line):
-            return self.bad_record(line, place, f"malformed line: more follows the JSON at column {end + 1}")
-        return json_record(value, line, place, self.folder)
+        return parse_json(line, place, self.folder)
+
+
+def parse_json(text: str, place: str, folder: Path) -> Record:
+    try:
+        value, end = decode_value(text)
+    except RecursionError:
+        error = TOO_DEEP
+    except json.JSONDecodeError as fault:
+        error = f"malformed line: not JSON ({fault.msg.removesuffix(' at')} at column {fault.colno})"
+    except ValueError:
+        error = "malformed line: a number has too many digits"
+    else:
+        if end == len(text):
+            return json_record(value, text, place, folder)
+        error = f"malformed line: more follows the JSON at column {end + 1}"
+    return bad_record(text, place, error)
 
 
 def json_record(value: Any, text: str, place: str, folder: Path, key: str | None = None) -> Record:
@@ -44,12 +52,6 @@ def json_record(value: Any, text: str, place: str, folder: Path, key: str | None
     if isinstance(value, str | list):
         return Record({"prompt": value}, source, place, folder, key)
     return Record({}, source, place, folder, key, f"malformed row: {text[:40]} is not an object or a string")
-
-
-def describe(error: ValueError) -> str:
-    if isinstance(error, json.JSONDecodeError):
-        return f"{error.msg.removesuffix(' at')} at column {error.colno}"
-    return str(error).split(";")[0]  # An integer of thousands of digits.
 
 
 def _too_deep(value: Any, text: str) -> bool:

@@ -4,12 +4,16 @@ import datetime
 import json
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import chain, repeat
 from pathlib import Path
 from typing import Any
 
 from jobs.reader.digest import digest_files, digest_of
+from jobs.reader.rows import EarlierSample
+from prompt_utils.errors import SettingsError
 
 
 @dataclass(slots=True)
@@ -22,6 +26,11 @@ class Record:
     folder: Path  # Where its relative image paths start.
     key: str | None = None  # An id that the format gives, such as a file's name.
     error: str | None = None
+    earlier: Sequence[EarlierSample] = ()
+
+
+def bad_record(text: str, place: str, error: str) -> Record:
+    return Record({}, to_json({"line": text[:1000]}), place, Path(), error=error)
 
 
 class Table(ABC):
@@ -52,9 +61,6 @@ class FileTable(Table):
     def __init__(self, path: Path) -> None:
         self.path, self.paths, self.name, self.folder = path, [path], path.name, path.parent
 
-    def bad_record(self, text: str, place: str, error: str) -> Record:
-        return Record({}, to_json({"line": text[:1000]}), place, self.folder, error=error)
-
 
 class SinglePrompt(Table):
     name = "prompt"
@@ -71,6 +77,34 @@ class SinglePrompt(Table):
 
     def digest(self) -> str:
         return digest_of([self.prompt])
+
+
+class Chain(Table):
+    """Files end to end, each opened when it is reached."""
+
+    def __init__(self, name: str, paths: Sequence[Path], open_file: Callable[[Path], Table]) -> None:
+        self.name, self.paths, self._open = name, paths, open_file
+        self.notes = {"files": str(len(paths))}
+
+    def entries(self) -> Iterator[tuple[Table, Any]]:
+        return chain.from_iterable(
+            zip(repeat(table), table.entries()) for table in map(self._open, self.paths)
+        )
+
+    def parse(self, entry: tuple[Table, Any]) -> Record:
+        return entry[0].parse(entry[1])
+
+    def count(self) -> int:
+        return sum(self._open(path).count() for path in self.paths)
+
+
+@contextmanager
+def unreadable_as_settings_error(what: Path | str) -> Iterator[None]:
+    """For calls into a file format's library, each of which has many errors of its own for a damaged file."""
+    try:
+        yield
+    except Exception as error:
+        raise SettingsError(f"Cannot read {what}: {error}") from error
 
 
 to_json = json.JSONEncoder(ensure_ascii=False).encode

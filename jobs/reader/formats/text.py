@@ -2,7 +2,6 @@
 
 import gzip
 import io
-import zlib
 from collections.abc import Iterator
 from functools import partial
 from itertools import chain
@@ -10,9 +9,8 @@ from pathlib import Path
 
 import webencodings
 
-from jobs.reader.formats.table import FileTable, Record, to_json
+from jobs.reader.formats.table import FileTable, Record, bad_record, to_json, unreadable_as_settings_error
 from jobs.reader.limits import MAX_LINE_CHARS
-from prompt_utils.errors import SettingsError
 
 BLOCK_BYTES = 1 << 16
 ENCODING_ADVICE = "Save the file as UTF-8, or name its encoding, as in data.encoding=windows-1252"
@@ -26,11 +24,9 @@ def decode(blocks: Iterator[bytes], encoding: str) -> Iterator[str]:
 
 def read_text(path: Path, encoding: str) -> Iterator[str]:
     """Yield a file's text in pieces."""
-    try:
-        with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
-            yield from decode(iter(partial(file.read, BLOCK_BYTES), b""), encoding)
-    except (OSError, EOFError, zlib.error, UnicodeError) as error:
-        raise SettingsError(f"Cannot read {path}: {error}") from error
+    opener = gzip.open if path.suffix.lower() == ".gz" else open
+    with unreadable_as_settings_error(path), opener(path, "rb") as file:
+        yield from decode(iter(partial(file.read, BLOCK_BYTES), b""), encoding)
 
 
 def read_lines(path: Path, encoding: str) -> Iterator[str]:
@@ -67,7 +63,7 @@ class TextLines(FileTable):
         number, line = entry
         place = f"{self.name} line {number}"
         if len(line) > MAX_LINE_CHARS:
-            return self.bad_record(line, place, TOO_LONG)
+            return bad_record(line, place, TOO_LONG)
         return self.parse_line(line, place)
 
     def parse_line(self, line: str, place: str) -> Record:

@@ -1,0 +1,95 @@
+"""Parquet files, and what the `datasets` library keeps in Arrow."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import chain, repeat
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from jobs.reader.formats.table import FileTable, Record, plain, to_json, unreadable_as_settings_error
+
+BATCH_ROWS = 1024
+BATCH_BYTES = 16_000_000
+
+
+class RowGroup:
+    """Rows that are not read until one is asked for, and then a batch at a time, in order."""
+
+    def __init__(self, first: int, size: int, batches: Callable[[], Iterator[pa.RecordBatch]]) -> None:
+        self.first, self.size, self._open = first, size, batches
+        self._batches: Iterator[pa.RecordBatch] | None = None
+        self._rows: list[dict[str, Any]] = []
+        self._start = self._stop = first
+
+    def row(self, index: int) -> dict[str, Any]:
+        while index >= self._stop:
+            self._batches = self._batches or self._open()
+            batch = next(self._batches)
+            self._start, self._stop = self._stop, self._stop + len(batch)
+            if index < self._stop:
+                self._rows = batch.to_pylist()
+        return self._rows[index - self._start]
+
+
+class ArrowTable(FileTable):
+    """An Arrow stream, which is mapped into memory rather than read."""
+
+    def groups(self) -> Iterator[RowGroup]:
+        first = 0
+        with unreadable_as_settings_error(self.path):
+            for batch in self._batches():
+                step = _batch_rows(len(batch), batch.nbytes)
+                slices = [batch.slice(start, step) for start in range(0, len(batch), step)]
+                yield RowGroup(first, len(batch), partial(iter, slices))
+                first += len(batch)
+
+    def _batches(self) -> Iterator[pa.RecordBatch]:
+        return iter(pa.ipc.open_stream(pa.memory_map(str(self.path))))
+
+    def entries(self) -> Iterator[tuple[RowGroup, int]]:
+        return chain.from_iterable(
+            zip(repeat(group), range(group.first, group.first + group.size)) for group in self.groups()
+        )
+
+    def count(self) -> int:
+        return sum(group.size for group in self.groups())
+
+    def parse(self, entry: tuple[RowGroup, int]) -> Record:
+        group, index = entry
+        fields = group.row(index)
+        return Record(fields, to_json(plain(fields)), f"{self.name} row {index}", self.folder)
+
+
+class Parquet(ArrowTable):
+    def __init__(self, path: Path, takes_images: bool) -> None:
+        super().__init__(path)
+        with unreadable_as_settings_error(path):
+            file = pq.ParquetFile(path)
+        self._metadata = file.metadata
+        self.header = file.schema_arrow.names
+        leaves = [column.path for column in file.schema]
+        wanted = [leaf for leaf in leaves if takes_images or not leaf.endswith(".bytes")]  # A datasets.Image.
+        self._columns = None if wanted == leaves else wanted
+
+    def groups(self) -> Iterator[RowGroup]:
+        first = 0
+        for number in range(self._metadata.num_row_groups):
+            size = self._metadata.row_group(number).num_rows
+            yield RowGroup(first, size, partial(self._read_group, number))
+            first += size
+
+    def _read_group(self, number: int) -> Iterator[pa.RecordBatch]:
+        group = self._metadata.row_group(number)
+        step = _batch_rows(group.num_rows, group.total_byte_size)
+        with (
+            unreadable_as_settings_error(self.path),
+            pq.ParquetFile(self.path, metadata=self._metadata, buffer_size=1 << 20, pre_buffer=False) as file,
+        ):
+            yield from file.iter_batches(step, [number], self._columns, use_threads=False)
+
+
+def _batch_rows(rows: int, size: int) -> int:
+    return max(1, min(BATCH_ROWS, BATCH_BYTES * rows // max(size, 1)))

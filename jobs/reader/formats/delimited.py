@@ -1,0 +1,139 @@
+"""CSV and TSV. Every cell stays text, and a stray quote costs one row."""
+
+import csv
+import re
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
+
+from jobs.reader.formats.grid import TOP_ROWS, BadRow, GridRow, GridTable, recognise_header
+from jobs.reader.formats.text import TOO_LONG, read_lines
+from jobs.reader.limits import MAX_LINE_CHARS, MAX_RECORD_LINES
+from jobs.reader.settings import DataSettings
+
+DELIMITERS = ",;\t|"
+WHOLE_LINE = "\ud800"  # A delimiter that decoding never yields.
+EXCEL_HINT = re.compile(r'"?sep=(.)"?\s*')
+
+_TSV_CELL = r'(?:"(?:[^"]++|"")*+"|[^"\t\r\n]*+)'
+_QUOTED_TSV_ROW = re.compile(rf"{_TSV_CELL}(?:\t{_TSV_CELL})*+[\r\n]*")
+
+csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_CHARS))
+
+
+class Delimited(GridTable):
+    def __init__(self, path: Path, data: DataSettings, usual: str) -> None:
+        self.encoding = data.encoding
+        start = list(islice(read_lines(path, self.encoding), (data.header_line or 0) + 10 * TOP_ROWS))
+        self.delimiter = _choose_delimiter(start, data, usual)
+        tabs = self.delimiter == "\t"
+        self.quoted = not tabs or _is_validly_quoted(read_lines(path, self.encoding))
+        super().__init__(path, data, _top(start, self.delimiter, self.quoted, data))
+        if len(self.header) == 1 and not tabs:
+            self.delimiter = WHOLE_LINE  # With nothing to separate, a comma belongs to the prompt.
+
+    def rows(self) -> Iterator[tuple[int, list[str] | BadRow]]:
+        return split_rows(read_lines(self.path, self.encoding), self.delimiter, self.quoted)
+
+
+def split_rows(
+    lines: Iterator[str], delimiter: str, quoted: bool
+) -> Iterator[tuple[int, list[str] | BadRow]]:
+    feed = _Feed(lines)
+    reader = csv.reader(feed, delimiter=delimiter, strict=True)
+    blank = f"{delimiter} \t\r\n\xa0\u3000"
+    for number, line in feed.starts():
+        if len(line) > MAX_LINE_CHARS:
+            yield number, BadRow(line, TOO_LONG)
+        elif not quoted or '"' not in line:
+            if line.strip(blank):
+                yield number, line.rstrip("\r\n").split(delimiter)
+        else:
+            try:
+                feed.begin(line)
+                cells = next(reader)
+            except csv.Error:
+                feed.give_back()
+                yield number, BadRow(line, "malformed line: a quote is left open, or text follows its end")
+            else:
+                if "".join(cells).strip():
+                    yield number, cells
+
+
+class _Feed:
+    """Hands `csv` the lines of one row, and takes back those that an unclosed quote swallowed."""
+
+    def __init__(self, lines: Iterator[str]) -> None:
+        self._lines = lines
+        self._returned: list[str] = []  # The next one last.
+        self._number = self._size = 0
+        self._first: str | None = None
+        self._continued: list[str] = []
+
+    def starts(self) -> Iterator[tuple[int, str]]:
+        for line in self._lines:
+            self._number += 1
+            yield self._number, line
+            while self._returned:
+                self._number += 1
+                yield self._number, self._returned.pop()
+
+    def begin(self, line: str) -> None:
+        self._first, self._continued, self._size = line, [], len(line)
+
+    def give_back(self) -> None:
+        self._returned += reversed(self._continued)
+        self._number -= len(self._continued)
+
+    def __iter__(self) -> "_Feed":
+        return self
+
+    def __next__(self) -> str:
+        if (line := self._first) is not None:
+            self._first = None
+            return line
+        if len(self._continued) >= MAX_RECORD_LINES or self._size > MAX_LINE_CHARS:
+            raise csv.Error
+        line = self._returned.pop() if self._returned else next(self._lines)
+        self._continued.append(line)
+        self._number += 1
+        self._size += len(line)
+        return line
+
+
+def _is_validly_quoted(lines: Iterator[str]) -> bool:
+    """Whether every quote in a TSV is one that a CSV writer would have put there."""
+    for line in lines:
+        if '"' in line:
+            row, quotes = [line], line.count('"')
+            while quotes % 2 and len(row) <= MAX_RECORD_LINES and (more := next(lines, "")):
+                row.append(more)
+                quotes += more.count('"')
+            if not _QUOTED_TSV_ROW.fullmatch("".join(row)):
+                return False
+    return True
+
+
+def _top(start: list[str], delimiter: str, quoted: bool, data: DataSettings) -> list[GridRow]:
+    if start and EXCEL_HINT.fullmatch(start[0]):
+        start = ["\n", *start[1:]]
+    rows = (
+        (line, cells) for line, cells in split_rows(iter(start), delimiter, quoted) if isinstance(cells, list)
+    )
+    return list(islice(rows, (data.header_line or 0) + TOP_ROWS))
+
+
+def _choose_delimiter(start: list[str], data: DataSettings, usual: str) -> str:
+    """The one that shows a header, or else cuts every row alike. The file name's usual one wins ties."""
+    if start and (hint := EXCEL_HINT.fullmatch(start[0])):
+        return hint[1]
+
+    def merit(delimiter: str) -> tuple[bool, int, bool]:
+        top = _top(start, delimiter, True, data)
+        header = recognise_header(top, data)
+        widths = {len(cells) for _, cells in top}
+        if header:
+            return True, len(header[1]), False
+        return False, 0, delimiter == usual == "\t" or (len(widths) == 1 and widths != {1})
+
+    return max(usual + DELIMITERS, key=merit)

@@ -1,0 +1,121 @@
+"""Rows of cells under a header that may lie below a title, or be absent."""
+
+from abc import abstractmethod
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import dropwhile, pairwise
+from pathlib import Path
+
+from jobs.reader.columns import is_known, named_columns, normalise
+from jobs.reader.formats.table import FileTable, Record, bad_record, to_json
+from jobs.reader.settings import DataSettings
+from prompt_utils.errors import SettingsError
+
+TOP_ROWS = 30  # Among which the header is looked for.
+
+GridRow = tuple[int, list[str]]  # The line where it starts, and its cells.
+
+
+@dataclass(frozen=True)
+class BadRow:
+    text: str
+    error: str
+
+
+def recognise_header(top: Sequence[GridRow], data: DataSettings) -> GridRow | None:
+    """The row that names a column we know or were told of, if there are only titles above it."""
+    if data.header_line is not None:
+        return next((row for row in top if row[0] == data.header_line), None)
+    named = {normalise(name) for name in named_columns(data) if not name.isdecimal()}
+
+    def names_columns(cells: list[str]) -> bool:
+        return any(is_known(cell) or normalise(cell) in named for cell in cells)
+
+    headers = []
+    widest = 0
+    for row in top:
+        width = sum(1 for cell in row[1] if cell.strip())
+        if width > widest and names_columns(row[1]):
+            if width > 1:
+                return row
+            headers.append(row)  # Either a lone column, or a title such as "Prompts".
+        widest = max(widest, width)
+    if headers:
+        return headers[0]
+    # Over a lone column, a title is as wide as the header, and only an empty row sets it apart.
+    for above, row in pairwise(top[:4]):
+        if widest == 1 and row[0] > above[0] + 1 and names_columns(row[1]):
+            return row
+    return None
+
+
+class GridTable(FileTable):
+    unit = "line"
+    header: Sequence[str]
+
+    def __init__(self, path: Path, data: DataSettings, top: Sequence[GridRow]) -> None:
+        super().__init__(path)
+        if not top:
+            raise SettingsError(f"{self.name} has no rows.")
+        named = named_columns(data)
+        by_number = data.header_line is None and named and all(name.isdecimal() for name in named)
+        self.header_line, cells = recognise_header(top, data) or (0, [])
+        if not cells:
+            if data.header_line != 0 and not by_number:
+                raise SettingsError(self._no_header(top[0], named))
+            cells = [""] * max(len(cells) for _, cells in top)
+        self._header_cells = cells
+        self.header = self._names(cells, named)
+        self._unnamed = [name for name, cell in zip(self.header, cells, strict=True) if not cell.strip()]
+        if self.header_line != top[0][0]:
+            self.notes = {"header": f"{self.unit} {self.header_line}" if self.header_line else "none"}
+
+    @abstractmethod
+    def rows(self) -> Iterator[tuple[int, list[str] | BadRow]]:
+        """Every row that is not wholly empty."""
+
+    def entries(self) -> Iterator[tuple[int, list[str] | BadRow]]:
+        rows = dropwhile(lambda row: row[0] <= self.header_line, self.rows())
+        # Joining exports end to end repeats the header. In a lone column, it may be a prompt.
+        return (row for row in rows if row[1] != self._header_cells) if len(self.header) > 1 else rows
+
+    def parse(self, entry: tuple[int, list[str] | BadRow]) -> Record:
+        line, cells = entry
+        place = f"{self.name} {self.unit} {line}"
+        if isinstance(cells, BadRow):
+            return bad_record(cells.text, place, cells.error)
+        width = len(self.header)
+        if len(cells) > width and "".join(cells[width:]).strip():
+            error = f"malformed line: {len(cells)} cells for {width} columns, so one may need quotes"
+            return bad_record(to_json(cells), place, error)
+        fields = dict(zip(self.header, cells, strict=False))
+        if self.header_line:
+            for name in self._unnamed:
+                if fields.get(name) == "":
+                    del fields[name]
+        return Record(fields, to_json(fields), place, self.folder)
+
+    def _names(self, cells: list[str], named: list[str]) -> list[str]:
+        names: dict[str, None] = {}
+        for position, cell in enumerate(cells):
+            if cell in names and (cell in named or (is_known(cell) and not named)):
+                raise SettingsError(
+                    f"{self.name} has two columns named {cell!r}. Rename one, or give its number from 0, "
+                    f"as in data.prompt_column={position}."
+                )
+            name = cell if cell.strip() else str(position)
+            while name in names:
+                name += f"#{position}"
+            names[name] = None
+        return list(names)
+
+    def _no_header(self, first: GridRow, named: list[str]) -> str:
+        line, cells = first
+        shown = ", ".join(f"{position}: {cell[:40]!r}" for position, cell in enumerate(cells[:20]))
+        wanted = " or ".join(map(repr, named)) or "a prompt column"
+        return (
+            f"{self.name} has no header that names {wanted}. Its {self.unit} {line} holds {shown}.\n"
+            "If that is the header, name one with data.prompt_column. If it is a title, set "
+            "data.header_line. If there is no header, give columns by number, as in "
+            f"data.prompt_column={min(len(cells) - 1, 1)}."
+        )

@@ -1,0 +1,182 @@
+"""One JSON document, read a value at a time: a list of rows, rows keyed by id, or an object around a list."""
+
+import json
+import re
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
+from typing import Any, NoReturn
+
+from jobs.reader.columns import is_known, named_columns
+from jobs.reader.formats.json_lines import TOO_DEEP, decode_value, json_record
+from jobs.reader.formats.table import FileTable, Record
+from jobs.reader.formats.text import read_text
+from jobs.reader.limits import MAX_LINE_CHARS
+from jobs.reader.settings import DataSettings
+from prompt_utils.errors import SettingsError
+
+SURVEYED_KEYS = 100
+
+Entry = tuple[int, Any, str, str | None]  # The line, the value, its text and its key.
+
+_NOT_SPACE = re.compile(r"[^ \t\r\n]")
+
+
+class JsonDocument(FileTable):
+    def __init__(self, path: Path, data: DataSettings) -> None:
+        super().__init__(path)
+        self.encoding = data.encoding
+        self._list_key: str | None = None
+        self._keyed = False
+        scanner = self._scanner()
+        if scanner.peek() == "{":
+            self._survey(scanner, data)
+        elif data.split is not None:
+            raise SettingsError(f"{self.name} is one list, so data.split has nothing to choose.")
+
+    def entries(self) -> Iterator[Entry]:
+        return (entry for entry in self._walk(self._scanner()) if entry[1] != {})
+
+    def parse(self, entry: Entry) -> Record:
+        line, value, text, key = entry
+        if "\n" in text:  # Only between tokens: a string cannot hold a raw one.
+            text = re.sub(r"[\r\n][ \t\r\n]*", "", text)
+        return json_record(value, text, f"{self.name} line {line}", self.folder, key)
+
+    def _scanner(self) -> "_Scanner":
+        return _Scanner(read_text(self.path, self.encoding), self.name)
+
+    def _walk(self, scanner: "_Scanner") -> Iterator[Entry]:
+        if self._keyed or self._list_key is not None:
+            for key in scanner.members():
+                if self._keyed:
+                    yield *scanner.value(), key
+                elif key == self._list_key:
+                    yield from scanner.items()
+                else:
+                    scanner.skip()
+        elif scanner.peek() == "[":
+            yield from scanner.items()
+        else:  # One row, or several in a run, however they are indented.
+            while scanner.peek():
+                yield *scanner.value(), None
+        if scanner.peek():
+            scanner.fail("more follows the end of the document")
+
+    def _survey(self, scanner: "_Scanner", data: DataSettings) -> None:
+        """Tell what an object is from its first keys."""
+        kinds = {}
+        for key in islice(scanner.members(), SURVEYED_KEYS):
+            kinds[key] = scanner.peek()
+            if key == data.split and kinds[key] == "[":
+                self._list_key = key
+                return
+            scanner.skip()
+        lists = [key for key, kind in kinds.items() if kind == "["]
+        named = named_columns(data)
+        is_row = any((is_known(key) or key in named) and key not in lists for key in kinds)
+        if data.split is None and (is_row or "messages" in lists or scanner.peek() == "{"):
+            return
+        if data.split is not None or len(lists) > 1:
+            raise SettingsError(
+                f"Choose a list in {self.name} with data.split: {', '.join(lists) or 'none'}."
+            )
+        if lists:
+            self._list_key = lists[0]
+            self.notes = {"list": lists[0]}
+        else:
+            self._keyed = True
+
+
+class _Scanner:
+    """Walks the outer brackets, and leaves each value inside to `json`, which keeps its text at hand."""
+
+    def __init__(self, pieces: Iterator[str], name: str) -> None:
+        self._pieces, self._name = pieces, name
+        self._text, self._at, self._line = "", 0, 1
+
+    def peek(self) -> str:
+        """The next character that is not a space, or nothing at the end."""
+        while not (match := _NOT_SPACE.search(self._text, self._at)):
+            self._advance(len(self._text))
+            if not self._refill():
+                return ""
+        if match.start() > self._at:
+            self._advance(match.start())
+        return match[0]
+
+    def value(self) -> tuple[int, Any, str]:
+        self.peek()
+        while True:
+            try:
+                value, end = decode_value(self._text, self._at)
+            except json.JSONDecodeError as error:
+                at = self._at
+                cut_short = error.msg.startswith("Unterminated") or len(self._text) - error.pos < 16
+                if not (cut_short and self._refill()):
+                    self._line += error.doc.count("\n", at, error.pos)
+                    self.fail(error.msg.removesuffix(" at").removesuffix(" starting"))
+            except RecursionError:
+                self.fail(TOO_DEEP)
+            except ValueError:
+                self.fail("a number has too many digits")
+            else:
+                # A number near the end of the text may have been cut in two.
+                if len(self._text) - end > 2 or not self._refill():
+                    entry = self._line, value, self._text[self._at : end]
+                    self._advance(end)
+                    return entry
+
+    def items(self) -> Iterator[Entry]:
+        return ((*self.value(), None) for _ in self._between("[", "]"))
+
+    def members(self) -> Iterator[str]:
+        """The caller takes or skips each key's value."""
+        for _ in self._between("{", "}"):
+            if self.peek() != '"':
+                self.fail("Expecting a key in double quotes")
+            key = self.value()[1]
+            self._take(":")
+            yield key
+
+    def skip(self) -> None:
+        if self.peek() != "[":
+            self.value()
+            return
+        for _ in self.items():
+            pass
+
+    def fail(self, reason: str) -> NoReturn:
+        raise SettingsError(f"{self._name} line {self._line} is not valid JSON: {reason}.")
+
+    def _between(self, opening: str, closing: str) -> Iterator[None]:
+        self._take(opening)
+        while self.peek() != closing:
+            yield
+            if self.peek() != closing:
+                self._take(",")
+        self._take(closing)
+
+    def _take(self, character: str) -> None:
+        if (found := self.peek()) != character:
+            self.fail(f"Expecting {character!r}" if found else "the file ends too soon")
+        self._at += 1
+
+    def _advance(self, to: int) -> None:
+        self._line += self._text.count("\n", self._at, to)
+        self._at = to
+
+    def _refill(self) -> bool:
+        """At least double what is held, so that a long value is not parsed over and over."""
+        held = len(self._text) - self._at
+        if held > MAX_LINE_CHARS:
+            self.fail(f"one value has over {MAX_LINE_CHARS:,} characters")
+        fresh, size = [], 0
+        for piece in self._pieces:
+            fresh.append(piece)
+            size += len(piece)
+            if size > held:
+                break
+        if size:
+            self._text, self._at = "".join([self._text[self._at :], *fresh]), 0
+        return size > 0
