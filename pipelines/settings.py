@@ -66,3 +66,13 @@ class Task:
     @property
     def stages(self) -> dict[str, StageSettings]:
         return {name: stage for name, stage in (("ar", self.ar), ("dit", self.dit)) if stage}
+
+    @property
+    def topology(self) -> str:
+        return "_".join(self.stages)
+
+    @property
+    def devices_needed(self) -> int:
+        return 1 + max(
+            (device for stage in self.stages.values() for device in stage.devices or ()), default=0
+        )

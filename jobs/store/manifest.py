@@ -31,6 +31,7 @@ class Manifest:
     samples: int
     data: dict[str, Any]  # The `data.*` settings that reopen the input.
     arguments: list[str]  # Those of `jobs.generate` for this run alone.
+    working_directory: str  # Where the paths in them start.
     command: str  # The shell command that finishes it.
 
     @classmethod

@@ -1,9 +1,10 @@
 """Reading a run directory, finished or not."""
 
+import sys
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -62,6 +63,10 @@ class Run:
     def chunks(self) -> range:
         return range(-(-self.manifest.rows // self.manifest.chunk_size))
 
+    def in_full(self) -> "Run":
+        """Seen with every record that it holds, whatever the latest command asked for."""
+        return Run(self.directory, replace(self.manifest, rows=self.manifest.input_rows, samples=sys.maxsize))
+
     def span(self, chunk: int) -> range:
         size = self.manifest.chunk_size
         return range(chunk * size, min((chunk + 1) * size, self.manifest.rows))
@@ -96,7 +101,9 @@ class Run:
         saved = list(read_part(self.part(chunk), needed)) if self.part(chunk).exists() else []
         schema = pa.schema(map(SCHEMA.field, needed), SCHEMA.metadata)
         batches = saved + fresh
-        table = gather(batches, best_records(batches), schema) if fresh else pa.Table.from_batches(saved, schema)
+        table = (
+            gather(batches, best_records(batches), schema) if fresh else pa.Table.from_batches(saved, schema)
+        )
         keys = zip(table["row"].to_pylist(), table["sample"].to_pylist(), strict=True)
         wanted = [row < self.manifest.rows and sample < self.manifest.samples for row, sample in keys]
         return (table if all(wanted) else table.filter(wanted)).select(columns)

@@ -1,0 +1,3 @@
+# @package _global_
+# Reason first.
+bot_task: think

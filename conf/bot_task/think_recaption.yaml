@@ -1,0 +1,3 @@
+# @package _global_
+# Reason, rewrite the prompt, and draw the rewrite.
+bot_task: think_recaption

@@ -1,0 +1,3 @@
+# @package _global_
+# Redraw or edit each row's images.
+modality: img2img

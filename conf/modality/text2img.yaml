@@ -1,0 +1,3 @@
+# @package _global_
+# Draw each prompt.
+modality: text2img

@@ -1,0 +1,3 @@
+# @package _global_
+# The text model thinks or recaptions, then the image model draws.
+topology: ar_dit

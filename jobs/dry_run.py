@@ -1,0 +1,84 @@
+"""`dry_run=true`: what a job would read and ask, with no weights loaded and nothing written."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+from jobs.plan.drafts import Draft
+from jobs.reader.rows import Row
+from jobs.store.schema import cause_of
+from jobs.workers.requests import build_request, earlier_thought, image_refs, load_images, seed_for
+from pipelines.engines import is_installed
+from pipelines.topology import steps_of
+from prompt_utils.errors import RowError
+
+
+@dataclass
+class Survey:
+    rows: int = 0
+    first_good: Row | None = None
+    problems: Counter[str] = field(default_factory=Counter)
+    examples: dict[str, str] = field(default_factory=dict)
+
+    def note(self, problem: str, row: Row) -> None:
+        self.problems[cause_of(problem)] += 1
+        self.examples.setdefault(cause_of(problem), f"{row.place}: {problem.partition(':')[2].strip()}")
+
+
+def _survey(draft: Draft) -> Survey:
+    survey, ids = Survey(), set()
+    for row in draft.input.source.read([range(min(draft.input.count(), draft.job.data.limit or 2**63))]):
+        survey.rows += 1
+        if row.id in ids:
+            survey.note(f"duplicate id: {row.id}", row)
+        ids.add(row.id)
+        if problem := row.error or next(filter(None, (ref.problem() for ref in image_refs(row, 0))), None):
+            survey.note(problem, row)
+        elif survey.first_good is None:
+            survey.first_good = row
+    return survey
+
+
+def preview(drafts: Sequence[Draft]) -> Iterator[str]:
+    surveys: dict[tuple[int, int | None], Survey] = {}
+    for draft in drafts:
+        reading = (id(draft.input), draft.job.data.limit)
+        if reading not in surveys:
+            surveys[reading] = _survey(draft)
+            yield from _describe_input(draft, surveys[reading])
+        yield from _describe_job(draft, surveys[reading].rows)
+    if row := next(iter(surveys.values())).first_good:
+        yield from _describe_request(drafts[0], row)
+
+
+def _describe_input(draft: Draft, survey: Survey) -> Iterator[str]:
+    yield f"Input: {draft.job.data.path or 'prompt='}"
+    yield f"  rows: {draft.input.count():,}" + f", limited to {survey.rows:,}" * (
+        survey.rows < draft.input.count()
+    )
+    yield from (f"  {role}: {column}" for role, column in draft.input.source.columns.items())
+    for cause, count in survey.problems.most_common():
+        yield f"  {count:,} x {cause}, first at {survey.examples[cause]}"
+
+
+def _describe_job(draft: Draft, rows: int) -> Iterator[str]:
+    task = draft.job.task
+    yield f"Run: {draft.directory}"
+    yield f"  {rows * draft.samples:,} samples of {task.preset.modality}, bot_task={task.preset.bot_task}"
+    yield f"  topology: {task.topology}, on platform {task.platform}"
+    for name, stage in task.stages.items():
+        missing = "" if is_installed(str(stage.engine)) else " (not installed here)"
+        yield f"  {name}: {stage.model or 'no model'} on {stage.engine}{missing}"
+
+
+def _describe_request(draft: Draft, row: Row) -> Iterator[str]:
+    steps = steps_of(draft.job.task)
+    seed = seed_for(draft.job.config.seed, row, 0)
+    yield f"First request: {row.place}, id {row.id}, seed {seed}"
+    try:
+        request = build_request(
+            row, 0, seed, load_images(image_refs(row, 0)), earlier_thought(row, 0, steps), steps
+        )
+        yield steps[0].kind.preview(steps[0].task, request)
+    except RowError as error:
+        yield f"It would fail: {error}"

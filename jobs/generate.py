@@ -1,0 +1,80 @@
+"""Generate images or text for every row of an input, into a Parquet run directory."""
+
+import argparse
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+
+import yaml
+
+from jobs.cli import run_command
+from jobs.launch import launch
+from jobs.plan.config import group_choices
+from jobs.plan.overrides import GROUPS, KEY_TYPES
+from jobs.plan.points import Invocation, expand
+from jobs.plan.presets import describe_presets
+from prompt_utils.errors import SettingsError
+
+_EXAMPLES = """\
+examples:
+  python -m jobs.generate +modality=text2img
+  python -m jobs.generate +modality=text2img model=flux2_klein data.path=prompts.jsonl samples=4
+  python -m jobs.generate +modality=img2text model=qwen3_vl data.path=photos/ prompt="Describe it."
+  python -m jobs.generate -m +modality=text2img model=demo dit.guidance=1,3,5 output.dir=outputs/sweep
+
+exit codes: 0 done, 1 fatal, 2 bad settings or input, 3 done with failed rows"""
+
+
+def parse_arguments(arguments: Sequence[str]) -> tuple[Invocation, argparse.Namespace, str]:
+    parser = argparse.ArgumentParser(prog="python -m jobs.generate", description=__doc__, add_help=False)
+    parser.add_argument("overrides", nargs="*", metavar="key=value")
+    parser.add_argument("-h", "--help", action="store_true", help="show this text")
+    parser.add_argument("-m", "--multirun", action="store_true", help="sweep over comma-separated values")
+    parser.add_argument("-c", "--cfg", choices=["job"], help="show the composed settings and exit")
+    parser.add_argument(
+        "-cd",
+        "--config-dir",
+        type=Path,
+        action="append",
+        default=[],
+        help="a folder with your own model/*.yaml",
+    )
+    options = parser.parse_intermixed_args(arguments)
+    for folder in options.config_dir:
+        if not folder.is_dir():
+            raise SettingsError(f"--config-dir {folder} is not a folder.")
+    invocation = Invocation(
+        options.overrides, options.multirun, [folder.resolve() for folder in options.config_dir]
+    )
+    return invocation, options, parser.format_help()
+
+
+def _choices(config_dirs: Sequence[Path]) -> str:
+    lines = ["groups, with or without +:"]
+    lines += [
+        f"  {group}: {', '.join(group_choices(group, config_dirs))}" for group in GROUPS if group != "model"
+    ]
+    lines += ["  model:", *(f"    {name:22} {text}" for name, text in describe_presets(config_dirs).items())]
+    sections: dict[str, list[str]] = {}
+    for key in KEY_TYPES:
+        section, _, name = key.rpartition(".")
+        if key not in GROUPS:
+            sections.setdefault(section and f"{section}.*: ", []).append(name)
+    lines += ["", "settings:", *(f"  {section}{', '.join(names)}" for section, names in sections.items())]
+    return "\n".join(lines)
+
+
+def main(arguments: Sequence[str]) -> int:
+    invocation, options, usage = parse_arguments(arguments)
+    if options.help:
+        print(usage, _choices(invocation.config_dirs), "", _EXAMPLES, sep="\n")
+        return 0
+    if options.cfg:
+        configs = [asdict(point.config) for point in expand(invocation)]
+        print(yaml.safe_dump_all(configs, sort_keys=False, allow_unicode=True), end="")
+        return 0
+    return launch(invocation).exit_code
+
+
+if __name__ == "__main__":
+    run_command(main)

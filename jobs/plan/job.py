@@ -1,0 +1,157 @@
+"""A job: one point's settings, resolved and checked, before any input or run directory is opened."""
+
+import os
+from dataclasses import asdict, dataclass, replace
+from glob import glob
+from pathlib import Path
+from typing import Any
+
+from jobs.plan.config import Config
+from jobs.plan.points import Invocation, Point
+from jobs.plan.presets import describe_presets, layers_of, load_preset, settle_stage
+from jobs.plan.validation import validate
+from jobs.reader.settings import DataSettings
+from jobs.store import Manifest
+from pipelines.demo import demo_data
+from pipelines.engines import is_installed, is_users_class
+from pipelines.hardware import VISIBLE_DEVICES
+from pipelines.settings import ArSettings, Task
+from pipelines.topology import TOPOLOGIES, steps_of
+from prompt_utils.errors import SettingsError
+from prompt_utils.presets import PRESETS, Preset, find_preset
+
+
+@dataclass(frozen=True)
+class Job:
+    point: Point
+    task: Task
+    asked: Task  # Before platform overrides and engine detection, so every node agrees on it.
+    data: DataSettings
+    notice: str | None
+
+    @property
+    def config(self) -> Config:
+        return self.point.config
+
+    @property
+    def earlier_run(self) -> Manifest | None:
+        """The manifest of the input, if that is a run."""
+        return Manifest.read(Path(self.data.path)) if self.data.path else None
+
+
+def flatten(sections: dict[str, Any]) -> dict[str, Any]:
+    """`{"ar": {"model": x}, "seed": 0}` as `{"ar.model": x, "seed": 0}`."""
+    flat = {}
+    for name, value in sections.items():
+        flat |= {f"{name}.{key}": v for key, v in value.items()} if isinstance(value, dict) else {name: value}
+    return flat
+
+
+def resolve(point: Point, invocation: Invocation) -> Job:
+    config = point.config
+    if config.modality is None:
+        choices = ", ".join(dict.fromkeys(modality for modality, _ in PRESETS))
+        raise SettingsError(f"Set a modality, as in +modality=text2img. Choose from: {choices}.")
+    _read_schema_file(config.ar)
+    validate(flatten(asdict(config)))
+
+    data = replace(
+        config.data, path=_anchored(config.data.path), image_root=_absolute(config.data.image_root)
+    )
+    has_input = data.path is not None or config.prompt is not None
+    has_model = config.model or any(stage.model or stage.engine for stage in (config.ar, config.dit))
+    model = config.model
+    if not has_input:
+        data.path = str(demo_data(config.modality))
+        if not has_model:
+            model = load_preset("demo")
+    if config.modality not in model.get("serves", [config.modality]):
+        serves = ", ".join(model["serves"])
+        raise SettingsError(f"model={point.typed('model')} does not do {config.modality}. It does: {serves}.")
+
+    preset, topology = _preset_and_topology(config, model)
+    if preset.takes_images and data.path is None:
+        raise SettingsError(
+            f"{config.modality} needs images: set data.path to a picture, a folder or a table."
+        )
+    task = _task(config, model, preset, topology, config.platform["name"])
+    for name, stage in task.stages.items():
+        if stage.model is None and not is_users_class(stage.engine or ""):
+            presets = ", ".join(describe_presets(invocation.config_dirs))
+            raise SettingsError(
+                f"The {name} stage has no model. Set {name}.model to a hub id or a folder,\n"
+                f"or choose a model= that has one: {presets}."
+            )
+    task = _with_engines(task)
+    validate(flatten({name: asdict(stage) for name, stage in task.stages.items()}))
+    _check_engines(task)
+    draws_with_preset = task.dit and config.dit.model is None
+    asked = _task(config, model, preset, topology, platform=None)
+    return Job(point, task, asked, data, model.get("notice") if draws_with_preset else None)
+
+
+def _preset_and_topology(config: Config, model: dict[str, Any]) -> tuple[Preset, str]:
+    modality, bot_task = str(config.modality), config.bot_task
+    preset = find_preset(modality, bot_task)
+    if not preset.draws and config.topology not in (None, "ar"):
+        raise SettingsError(f"topology={config.topology} draws, and {modality} does not. Choose from: ar.")
+    if bot_task == "auto" and config.topology != "dit":
+        # A text stage that was asked for by name needs something to write.
+        fallback = "recaption" if preset.draws and config.topology else "auto"
+        preset = find_preset(modality, model.get("bot_tasks", {}).get(modality, fallback))
+    if not preset.draws:
+        return preset, "ar"
+    if config.topology in ("ar", "ar_dit") and not preset.sections:
+        raise SettingsError(
+            f"bot_task={preset.bot_task} leaves the AR stage of topology={config.topology} nothing to write.\n"
+            "Choose topology=dit, or a bot_task from: think, recaption, think_recaption."
+        )
+    return preset, config.topology or ("ar_dit" if preset.sections else "dit")
+
+
+def _task(config: Config, model: dict[str, Any], preset: Preset, topology: str, platform: str | None) -> Task:
+    layers = [config.platform if platform else {}, *layers_of(model, (preset.modality, topology, platform))]
+    ar, dit = settle_stage("ar", config.ar, layers), settle_stage("dit", config.dit, layers)
+    ar.model, dit.model = _anchored(ar.model), _anchored(dit.model)
+    return Task(
+        preset,
+        ar if "ar" in TOPOLOGIES[topology] else None,
+        dit if "dit" in TOPOLOGIES[topology] else None,
+        system_prompt=ar.system_prompt,
+        platform=platform or "",
+        trust_remote_code=config.trust_remote_code,
+        deploy_config=_absolute(config.deploy_config),
+    )
+
+
+def _with_engines(task: Task) -> Task:
+    if task.dit and task.dit.engine is None:
+        task.dit.engine = "diffusers"
+    if task.ar and task.ar.engine is None:
+        wants_vllm = task.platform in VISIBLE_DEVICES or task.ar.json_schema
+        task.ar.engine = "vllm" if wants_vllm and is_installed("vllm") else "transformers"
+    return task
+
+
+def _check_engines(task: Task) -> None:
+    if task.deploy_config and not Path(task.deploy_config).is_file():
+        raise SettingsError(f"deploy_config={task.deploy_config} is not a file.")
+    if task.ar and task.preset.draws and (task.ar.json_schema or task.ar.choices):
+        raise SettingsError("ar.json_schema and ar.choices apply only to text2text and img2text.")
+    for step in steps_of(task):
+        step.kind.check(step.task)
+
+
+def _read_schema_file(ar: ArSettings) -> None:
+    if ar.json_schema and os.path.isfile(ar.json_schema):
+        ar.json_schema = Path(ar.json_schema).read_text(encoding="utf-8-sig", errors="replace")
+
+
+def _absolute(path: str | None) -> str | None:
+    return path and os.path.abspath(os.path.expanduser(path))
+
+
+def _anchored(name: str | None) -> str | None:
+    """The absolute path, if the name matches anything local. Otherwise it may be a hub id."""
+    path = _absolute(name)
+    return path if path and (os.path.exists(path) or glob(path, recursive=True)) else name

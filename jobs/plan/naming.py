@@ -1,0 +1,59 @@
+"""Where runs land, and what a sweep's points are called."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from jobs.plan.job import Job
+from jobs.store.manifest import fingerprint_of
+
+OUTPUTS = Path("outputs")
+# These say how many results, or how they are computed. A sweep keeps its folder when they change.
+_OPERATIONAL = re.compile(
+    r"samples|workers|launcher|platform|dry_run|wait|trust_remote_code|\w+_seconds"
+    r"|slurm\..*|.*\.(limit|batch_size|devices|fetch_urls)"
+)
+
+
+def plain(text: str) -> str:
+    """Safe as a file name, in any shell. A hash keeps apart texts that would become the same."""
+    safe = re.sub(r"[^\w.+-]+", "_", text, flags=re.ASCII)[-40:].strip("_")
+    return safe if safe == text else f"{safe}-{fingerprint_of(text)[:6]}"
+
+
+def _readable_name(job: Job) -> str:
+    stage = job.config.dit if job.task.dit else job.config.ar
+    model = stage.model or job.point.typed("model") or stage.engine or "demo"
+    words = [job.task.preset.modality, model, job.config.data.path and Path(job.config.data.path).stem]
+    stems = (Path(word).name for word in words if word)
+    return "-".join(
+        re.sub(r"[^\w.-]+", "_", stem, flags=re.ASCII)[:32].strip("_.") or "input" for stem in stems
+    )
+
+
+def identity(job: Job, settings: dict[str, Any]) -> str:
+    """Folders of different pictures can have the same names, so their place counts here."""
+    return fingerprint_of([settings, job.data.path if job.task.preset.takes_images else None])
+
+
+def default_run_directory(job: Job, asked: dict[str, Any]) -> Path:
+    return OUTPUTS / f"{_readable_name(job)}-{identity(job, asked)[:8]}"
+
+
+def default_sweep_directory(jobs: Sequence[Job]) -> Path:
+    """Adding a value to a swept key does not change it."""
+    point = jobs[0].point
+    terms = [
+        a.key if a in point.varied else a.argument
+        for a in point.assignments
+        if not _OPERATIONAL.fullmatch(a.key)
+    ]
+    keys = "-".join(plain(assignment.key) for assignment in sorted(point.varied, key=lambda a: a.key))
+    return OUTPUTS / f"sweep-{keys[:100] or 'point'}-{fingerprint_of(sorted(terms))[:8]}"
+
+
+def point_name(job: Job) -> str:
+    terms = [f"{plain(a.key)}={plain(a.argument.partition('=')[2])}" for a in job.point.varied]
+    name = ",".join(terms) or "point"
+    return name if len(name) <= 200 else f"{name[:190]}-{fingerprint_of(name)[:8]}"

@@ -1,0 +1,38 @@
+"""How far a run or a sweep has come, and the command that finishes it."""
+
+import argparse
+import json
+from collections.abc import Sequence
+from pathlib import Path
+
+from jobs.cli import run_command
+from jobs.store import find_runs
+from jobs.summary import Status, as_json, describe, duration
+
+
+def main(arguments: Sequence[str]) -> int:
+    parser = argparse.ArgumentParser(prog="python -m jobs.status", description=__doc__)
+    parser.add_argument("directory", type=Path, metavar="DIR")
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+    options = parser.parse_args(arguments)
+
+    statuses = [Status.of(run) for run in find_runs(options.directory)]
+    is_sweep = statuses[0].run.directory != options.directory
+    totals = as_json(statuses)
+    if options.json:
+        points = {status.run.directory.name: as_json([status]) for status in statuses}
+        print(json.dumps(totals | ({"points": points} if is_sweep else {}), indent=2))
+        return 0
+
+    print(*describe(statuses, named=is_sweep), sep="\n")
+    if totals["live_workers"] or totals["stalled_workers"]:
+        print(f"Workers: {totals['live_workers']} live, {totals['stalled_workers']} stalled")
+    if totals["samples_per_second"]:
+        print(f"Rate: {totals['samples_per_second']:.3g} samples/s, ETA {duration(totals['eta_seconds'])}")
+    if totals["command"]:
+        print("To retry the failed rows:" if totals["complete"] else "To finish:", totals["command"])
+    return 0
+
+
+if __name__ == "__main__":
+    run_command(main)

@@ -1,0 +1,1 @@
+"""The worker loop, chunk claims, and launching workers locally or on Slurm."""

@@ -1,0 +1,62 @@
+"""Dividing this machine among its workers, and telling which Slurm tasks belong together."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from jobs.store.files import unique_name
+from pipelines.hardware import VISIBLE_DEVICES, usable_cores, visible_devices
+from pipelines.settings import Task
+from prompt_utils.errors import SettingsError
+
+ATTEMPT_VARIABLE = "GENBATCH_ATTEMPT"
+_CORES_PER_WORKER = 4  # For workers=auto. Each worker holds its own copy of the model.
+
+
+@dataclass(frozen=True)
+class Share:
+    environment: dict[str, str] = field(default_factory=dict)
+    cores: list[int] | None = None
+
+
+def divide_machine(workers: str, tasks: Sequence[Task]) -> list[Share]:
+    if workers == "1":
+        return [Share()]
+    platform, needed = tasks[0].platform, max(task.devices_needed for task in tasks)
+    cores, devices = usable_cores(), visible_devices(platform)
+    fitting = len(devices) // needed if devices else len(cores) // _CORES_PER_WORKER * (platform == "cpu")
+    count = max(1, fitting) if workers == "auto" else int(workers)
+    if devices and needed > 1 and count > fitting:
+        raise SettingsError(
+            f"workers={workers} needs {needed} devices each, and only {len(devices)} are visible."
+        )
+    shares = []
+    for index in range(count):
+        own_cores = _portion(cores, index, count)
+        environment = {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(len(own_cores)))}
+        if devices:
+            environment[VISIBLE_DEVICES[platform]] = ",".join(
+                map(devices.__getitem__, _portion(range(len(devices)), index, count))
+            )
+        shares.append(Share(environment, own_cores if count <= len(cores) and not devices else None))
+    return shares
+
+
+def _portion(items: Sequence[int], index: int, count: int) -> list[int]:
+    """An equal share, or one item each in turn when there are too few."""
+    size = len(items) // count
+    return list(items[index * size : (index + 1) * size]) or [items[index % len(items)]]
+
+
+def slurm_tasks() -> int:
+    """How many tasks run this same command. It only tunes batching: nothing is divided by it."""
+    return int(os.environ.get("SLURM_ARRAY_TASK_COUNT", 1)) * int(os.environ.get("SLURM_STEP_NUM_TASKS", 1))
+
+
+def attempt_id() -> str:
+    """Tasks that share it do not retry each other's failed rows."""
+    if given := os.environ.get(ATTEMPT_VARIABLE) or os.environ.get("SLURM_ARRAY_JOB_ID"):
+        return given
+    if slurm_tasks() > 1:
+        return f"{os.environ['SLURM_JOB_ID']}.{os.environ['SLURM_STEP_ID']}"
+    return unique_name()

@@ -1,0 +1,146 @@
+"""A slot: one worker as its supervisor sees it, through however many processes that takes."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+from multiprocessing import Pipe
+from pathlib import Path
+
+import psutil
+
+from jobs.workers.events import Activity, Event, Failure, Goodbye, Orders, Saved
+from jobs.workers.shares import Share
+
+_QUIET = {
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "DO_NOT_TRACK": "1",
+    "VLLM_NO_USAGE_STATS": "1",
+    "PYTHONFAULTHANDLER": "1",
+    "PYTHONUNBUFFERED": "1",
+}
+# Isolating a bad row takes four crashes. A crash outside an engine's stream is no row's fault.
+_CRASHES_GENERATING, _CRASHES_OTHERWISE = 8, 3
+
+
+class Slot:
+    def __init__(self, orders: Orders, share: Share, logs: Path) -> None:
+        self.orders, self._share = orders, share
+        self.log = logs / f"{orders.presence.worker}.log"
+        self.activity: Activity | None = None
+        self.goodbye: Goodbye | None = None
+        self.heard = time.monotonic()
+        self._crashes = 0
+        self._saved, self._renewed, self._rate = 0, self.heard, 0.0
+        self.start()
+
+    def start(self) -> None:
+        self.connection, theirs = Pipe()
+        # The working directory comes last: it holds users' engine classes, and maybe their own `jobs`.
+        search_path = os.pathsep.join(map(os.path.abspath, [*sys.path, ""]))
+        self.log.parent.mkdir(parents=True, exist_ok=True)
+        with self.log.open("ab") as log, theirs:
+            self.process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "jobs.workers.worker", str(theirs.fileno())],
+                env=_QUIET | os.environ | self._share.environment | {"PYTHONPATH": search_path},
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,
+            )
+        self.tell(self.orders)
+
+    def tell(self, message: object) -> None:
+        with suppress(OSError):
+            self.connection.send(message)
+
+    def events(self) -> Iterator[Event]:
+        with suppress(EOFError, OSError):
+            while self.connection.poll():
+                event = self.connection.recv()
+                self._note(event)
+                yield event
+
+    def _note(self, event: Event) -> None:
+        self.heard = time.monotonic()
+        match event:
+            case Activity(directory, "left"):
+                self.activity = None
+                self.orders.presence.withdraw(directory)
+            case Activity():
+                self.activity = event
+            case Saved(_, done, failed):
+                self._saved += done + failed
+                self._crashes = 0
+            case Failure(directory):
+                self._drop_plans(directory)
+            case Goodbye():
+                self.goodbye = event
+
+    def renew_lease(self) -> None:
+        elapsed = time.monotonic() - self._renewed
+        if self.activity is None or elapsed < min(5.0, self.orders.presence.lease_seconds / 4):
+            return
+        weight = 1.0 if not self._rate else elapsed / (elapsed + 120)
+        self._rate += weight * (self._saved / elapsed - self._rate)
+        self._saved, self._renewed = 0, time.monotonic()
+        with suppress(OSError):  # On a full disk, the worker's own error says more.
+            replace(self.orders.presence, rate=self._rate).renew(self.activity.directory)
+
+    def after_crash(self) -> list[Failure]:
+        """Give up on the current run if it only ever crashes. What is left is started again."""
+        self._crashes += 1
+        self.heard = time.monotonic()
+        generating = self.activity and self.activity.doing == "generating"
+        failures = []
+        if self._crashes >= (_CRASHES_GENERATING if generating else _CRASHES_OTHERWISE):
+            code = self.process.returncode
+            how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
+            message = f"The worker {how}, {self._crashes} times in a row."
+            lost = self._drop_plans(self.activity.directory if self.activity else None)
+            failures = [Failure(directory, message) for directory in lost]
+            self._crashes = 0
+            self.leave()
+        if self.activity:
+            self.activity = replace(self.activity, doing="waiting")
+        return failures
+
+    def _drop_plans(self, directory: Path | None) -> list[Path]:
+        """Those that need the directory, or all of them."""
+        plans = self.orders.plans
+        lost = [
+            p for p in plans if directory in (None, p.run.directory, p.thoughts and p.thoughts.run.directory)
+        ]
+        self.orders = replace(self.orders, plans=[plan for plan in plans if plan not in lost])
+        return [plan.run.directory for plan in lost if not plan.is_shared]
+
+    def end_processes(self) -> None:
+        """The worker and all that its engine started. TERM first, so that they can free shared memory."""
+        family = [process for process in psutil.process_iter() if self._is_in_session(process)]
+        for process in family:
+            with suppress(psutil.NoSuchProcess):
+                process.kill() if process.pid == self.process.pid else process.terminate()
+        self.process.wait()
+        deadline = time.monotonic() + 1.5
+        while any(map(self._is_in_session, family)) and time.monotonic() < deadline:
+            time.sleep(0.02)
+        for process in filter(self._is_in_session, family):
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+        self.connection.close()
+
+    def _is_in_session(self, process: psutil.Process) -> bool:
+        try:
+            return os.getsid(process.pid) == self.process.pid and process.status() != psutil.STATUS_ZOMBIE
+        except (OSError, psutil.Error):
+            return False
+
+    def leave(self) -> None:
+        if self.activity:
+            self.orders.presence.withdraw(self.activity.directory)
+            self.activity = None

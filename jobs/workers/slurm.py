@@ -1,0 +1,138 @@
+"""Submitting the plain command as a Slurm array, and requeueing a task that runs out of time."""
+
+import os
+import re
+import shlex
+import shutil
+import signal
+import subprocess
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from jobs import ROOT
+from jobs.plan.config import SlurmSettings
+from jobs.store.files import unique_name
+from jobs.workers.shares import ATTEMPT_VARIABLE
+from prompt_utils.errors import SettingsError
+
+_WARNING_SECONDS = 60  # Slurm may send the signal up to a minute earlier still.
+
+
+class SlurmError(OSError):
+    """A Slurm command is missing, or has refused."""
+
+
+def _run(*command: str, script: str | None = None) -> str:
+    try:
+        done = subprocess.run(command, input=script, capture_output=True, text=True)
+    except FileNotFoundError:
+        raise SlurmError(
+            f"{command[0]} was not found. launcher=slurm needs a node that can submit jobs."
+        ) from None
+    if done.returncode:
+        raise SlurmError(f"{command[0]} failed: {done.stderr.strip()}")
+    return done.stdout
+
+
+def _quote(word: str) -> str:
+    # sbatch refuses a script with a carriage return in it.
+    return shlex.quote(word).replace("\r", "'$'\\r''")
+
+
+def batch_script(settings: SlurmSettings, gpus: int, arguments: Sequence[str], root: Path) -> str:
+    """The script of every task. Arguments given to it are further overrides."""
+    options = {
+        "job-name": "genbatch",
+        "partition": settings.partition,
+        "account": settings.account,
+        "gres": f"gpu:{gpus}" if gpus else None,
+        "cpus-per-task": settings.cpus,
+        "mem": settings.memory,
+        "time": settings.time,
+        "signal": f"B:USR1@{_WARNING_SECONDS}",
+        "output": "slurm-%A_%a.log",
+        "open-mode": "append",
+    }
+    flags = [f"--{name}={shlex.quote(str(value))}" for name, value in options.items() if value is not None]
+    flags += ["--requeue", *(settings.flags or ())]
+    if bad := [flag for flag in flags if not flag.isprintable() or not flag.startswith("-")]:
+        raise SettingsError(f"{bad[0]!r} is not an sbatch option. Write one line, such as --qos=high.")
+    # -P keeps a user's own `jobs` folder from shadowing ours.
+    python = [sys.executable] if Path.cwd() == ROOT else [sys.executable, "-P"]
+    own = [
+        "launcher=local",
+        "workers=1",
+        "dry_run=false",
+        "slurm.requeue=true",
+        f"output.dir={_hydra_quote(root)}",
+    ]
+    replaced = ("launcher=", "workers=", "dry_run=", "slurm.", "output.dir=")
+    kept = [argument for argument in arguments if not argument.lstrip("+").startswith(replaced)]
+    command = " ".join(map(_quote, [*python, "-m", "jobs.generate", *kept, *own]))
+    return "\n".join(
+        [
+            "#!/bin/bash",
+            *(f"#SBATCH {flag}" for flag in flags),
+            "set -e",
+            f"cd {_quote(str(Path.cwd()))}",
+            *(settings.setup or ()),
+            f"export {ATTEMPT_VARIABLE}={unique_name()}",
+            f'exec {command} "$@"\n',  # Signals reach Python only through exec.
+        ]
+    )
+
+
+def _hydra_quote(path: Path) -> str:
+    return "'" + str(path).replace("'", "\\'").replace("${", "\\${") + "'"
+
+
+def cluster_has_gpus() -> bool:
+    return shutil.which("sinfo") is not None and "gpu" in _run("sinfo", "--noheader", "--format=%G")
+
+
+def _array_limit() -> int:
+    limits = re.findall(r"(?:MaxArraySize\s*=\s*|max_array_tasks=)(\d+)", _run("scontrol", "show", "config"))
+    return max(1, min(map(int, limits), default=1000))
+
+
+def submit(script: str, workers: int, throttle: int | None, logs: Path) -> list[str]:
+    """Job ids: the arrays that the cluster's limit calls for, then the task that finishes the job."""
+    limit = _array_limit()
+    sizes = [min(limit, workers - start) for start in range(0, workers, limit)][:throttle]
+    logs.mkdir(parents=True, exist_ok=True)
+    jobs: list[str] = []
+
+    def sbatch(*arguments: str) -> None:
+        answer = _run("sbatch", "--parsable", f"--chdir={logs}", *arguments, script=script)
+        jobs.append(answer.split()[-1].partition(";")[0])
+
+    try:
+        for index, size in enumerate(sizes):
+            share = f"%{(throttle + index) // len(sizes)}" if throttle else ""
+            sbatch(f"--array=0-{size - 1}{share}")
+        # afterok would never fire after one failed task.
+        sbatch(
+            f"--dependency=afterany:{':'.join(jobs)}", "--output=slurm-%j-last.log", "/dev/stdin", "wait=true"
+        )
+    except SlurmError:
+        if jobs:
+            _run("scancel", *jobs)
+        raise
+    return jobs
+
+
+def requeue_if_due(stop_signal: int, made_progress: bool) -> bool:
+    """Requeue at the time limit's warning or on preemption, never after `scancel`."""
+    job = os.environ.get("SLURM_JOB_ID")
+    # A task that gets nowhere in its time would otherwise come back for ever.
+    if job is None or not (made_progress or int(os.environ.get("SLURM_RESTART_COUNT", 0)) == 0):
+        return False
+    if task := os.environ.get("SLURM_ARRAY_TASK_ID"):
+        job = f"{os.environ['SLURM_ARRAY_JOB_ID']}_{task}"  # The bare id can mean the whole array.
+    state = _run("scontrol", "--oneliner", "show", "job", job)
+    is_due = stop_signal == signal.SIGUSR1 or re.search(r"\bPreemptTime=\d", state)
+    if not is_due or "JobState=RUNNING" not in state:
+        return False
+    _run("scontrol", "requeue", job)
+    return True

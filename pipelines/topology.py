@@ -1,0 +1,110 @@
+"""Which stages a job has, which engines run them, and what feeds what."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, fields, replace
+
+from pipelines.contract import Engine, EngineKind, Key, Request, Result, Thought
+from pipelines.engines import engine_kind, require_installed
+from pipelines.settings import StageSettings, Task
+
+TOPOLOGIES = {"ar": ("ar",), "dit": ("dit",), "ar_dit": ("ar", "dit")}
+
+
+@dataclass(frozen=True)
+class Step:
+    """One engine and its share of the job."""
+
+    engine: str
+    task: Task
+
+    @property
+    def kind(self) -> EngineKind:
+        return engine_kind(self.engine)
+
+    @property
+    def label(self) -> str:
+        return " and ".join(dict.fromkeys(stage.model or self.engine for stage in self.task.stages.values()))
+
+    @property
+    def weights(self) -> str:
+        """Steps that agree on this can use the same loaded engine."""
+        stages = self.task.stages
+        loads = {repr([getattr(stage, f.name) for f in fields(StageSettings)]) for stage in stages.values()}
+        roles = [] if self.kind.shares_weights else list(stages)
+        return repr((sorted(loads), roles, self.task.deploy_config, self.task.trust_remote_code))
+
+
+def steps_of(task: Task) -> list[Step]:
+    """One step per stage, unless a single engine runs both."""
+    steps = []
+    if task.ar:
+        steps.append(Step(str(task.ar.engine), replace(task, dit=None)))
+    if task.dit:
+        steps.append(Step(str(task.dit.engine), replace(task, ar=None)))
+    if len(steps) == 2 and steps[0].engine == steps[1].engine and steps[0].kind.joins_stages(task):
+        return [Step(steps[0].engine, task)]
+    return steps
+
+
+class Engines:
+    """The loaded engines of one worker. They outlive a sweep point if the next one uses them."""
+
+    def __init__(self) -> None:
+        self._loaded: dict[str, Engine] = {}
+
+    def load(self, steps: Sequence[Step]) -> None:
+        self.close(keep={step.weights for step in steps})
+        for step in steps:
+            if step.weights not in self._loaded:
+                require_installed(step.engine)
+                self._loaded[step.weights] = step.kind.load(step.task)
+
+    def stream(self, steps: Sequence[Step], requests: Iterable[Request]) -> Iterator[Result]:
+        if len(steps) == 2:
+            return self._think_then_draw(*steps, requests)
+        return self._loaded[steps[0].weights].stream(requests, steps[0].task)
+
+    def close(self, keep: Iterable[str] = ()) -> None:
+        for weights in self._loaded.keys() - keep:
+            self._loaded.pop(weights).close()
+
+    def _think_then_draw(self, thinker: Step, drawer: Step, requests: Iterable[Request]) -> Iterator[Result]:
+        thinking: dict[Key, Request] = {}
+        drawing: dict[Key, Result] = {}
+        failed: list[Result] = []
+
+        def to_think() -> Iterator[Request]:
+            for request in requests:
+                thinking[request.key] = request
+                yield request
+
+        def to_draw(thoughts: Iterator[Result]) -> Iterator[Request]:
+            for thought in thoughts:
+                request = thinking.pop(thought.key)
+                if thought.error is None:
+                    drawing[thought.key] = thought
+                    yield after_thinking(request, thought)
+                else:
+                    failed.append(thought)
+                    if len(failed) >= drawer.task.window:
+                        return  # Let the failures out: if all rows fail, the job must hear of it.
+
+        thoughts = iter(self.stream([thinker], to_think()))
+        while True:
+            for drawn in self.stream([drawer], to_draw(thoughts)):
+                yield with_thought(drawn, drawing.pop(drawn.key))
+            yield from failed
+            if len(failed) < drawer.task.window:
+                return
+            failed.clear()
+
+
+def after_thinking(request: Request, thought: Result) -> Request:
+    """The image stage's request. Rich inputs were the AR stage's."""
+    return replace(request, thought=Thought(thought.think, thought.recaption, thought.size), rich_inputs={})
+
+
+def with_thought(drawn: Result, thought: Result) -> Result:
+    """The AR stage's text with the image stage's picture."""
+    warnings = list(dict.fromkeys([*thought.warnings, *drawn.warnings]))
+    return replace(thought, image=drawn.image, error=drawn.error, warnings=warnings)
