@@ -1,0 +1,85 @@
+"""Loads the model once, and passes rows through whichever stages a task has."""
+
+import gc
+from collections.abc import Iterable, Iterator
+
+import torch
+
+from pipelines.contract import Request, Result
+from pipelines.engines.native.options import Options
+from pipelines.engines.native.painter import Painter
+from pipelines.engines.native.rows import Intake, Row
+from pipelines.engines.native.script import Script
+from pipelines.engines.native.writer import Writer
+from pipelines.engines.omni.inputs import checkpoint_folder
+from pipelines.hunyuan.attention import Cache
+from pipelines.hunyuan.config import Config
+from pipelines.hunyuan.model import Model
+from pipelines.hunyuan.prompt import Prompt, prefill
+from pipelines.hunyuan.weights import SafetensorsFolder, Source
+from pipelines.settings import Task
+from prompt_utils.errors import SettingsError
+from prompt_utils.hunyuan import FILES, Template
+
+# At the released sizes a token's cache is 128 kB, and an input image is about 5,000 tokens.
+_WRITING_BATCH, _WRITING_BATCH_WITH_IMAGES, _DRAWING_BATCH = 32, 8, 2
+_WEIGHT_FILES = "model*.safetensors"
+
+
+class NativeEngine:
+    def __init__(self, task: Task, source: Source | None = None) -> None:
+        """`source` stands in for the checkpoint's weight files."""
+        stage = next(iter(task.stages.values()))
+        self._folder = checkpoint_folder(task, only=FILES)
+        raw = Template(self._folder, task.preset, task.system_prompt).config  # It may refuse: ask it first.
+        config = Config.parse(raw)
+        kind = "cuda" if task.platform == "rocm" else task.platform
+        devices = [torch.device(kind, None if kind == "cpu" else index) for index in stage.devices or [0]]
+        if len(devices) > len(config.layers):
+            raise SettingsError(
+                f"The model has {len(config.layers)} layers, so it cannot use {len(devices)} devices."
+            )
+        dtype = getattr(torch, stage.dtype or raw.get("dtype") or raw.get("torch_dtype") or "bfloat16")
+        source = source or SafetensorsFolder(checkpoint_folder(task, only=(*FILES, _WEIGHT_FILES)))
+        try:
+            self.model = Model(
+                source, config, devices, dtype, stage.quantization == "fp8", Options.of(task).compile
+            )
+        except torch.OutOfMemoryError as error:
+            raise SettingsError(
+                f"The model does not fit on {len(devices)} device(s). "
+                "List more in ar.devices and dit.devices, or set ar.quantization=fp8 dit.quantization=fp8."
+            ) from error
+        self._opening = Cache()
+
+    @torch.inference_mode()
+    def stream(self, requests: Iterable[Request], task: Task) -> Iterator[Result]:
+        model, options = self.model, Options.of(task)
+        script = Script(task, Template(self._folder, task.preset, task.system_prompt))
+        opening = self._open(script.template)
+        rows: Iterator[Row] = map(Intake(model, script.template, options, opening), requests)
+        drawing = (task.dit.batch_size or _DRAWING_BATCH) if task.dit else 0
+        if task.ar:
+            room = max(1, task.window - drawing * len(model.decoder.devices))
+            usual = _WRITING_BATCH_WITH_IMAGES if task.preset.takes_images else _WRITING_BATCH
+            writer = Writer(model.decoder, script, opening, keeps_caches=bool(task.dit) and options.kv_reuse)
+            rows = writer.stream(rows, task.ar.batch_size or min(usual, room))
+        if task.dit:
+            rows = Painter(model, script, options).stream(rows, drawing)
+        for row in rows:
+            yield row.result
+
+    def close(self) -> None:
+        if hasattr(self, "model"):
+            on_cpu = self.model.device.type == "cpu"
+            del self.model, self._opening
+            gc.collect()
+            if not on_cpu:
+                torch.accelerator.empty_cache()
+
+    def _open(self, template: Template) -> Cache:
+        """The cache of the system prompt, from which every row starts."""
+        ids = template.conversation("").ids
+        if ids != self._opening.ids:
+            (self._opening,), _ = prefill(self.model.decoder, [Prompt(ids)], [Cache()])
+        return self._opening
