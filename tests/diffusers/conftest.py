@@ -5,7 +5,7 @@ import pytest
 
 @pytest.fixture(scope="session")
 def checkpoint(tmp_path_factory):
-    """The folder of a tiny checkpoint, by its name in `tiny.BUILDERS`."""
+    """The folder of a tiny checkpoint, by the name of its builder in `tiny`."""
     from tests.diffusers import tiny
 
     return functools.cache(lambda name: tiny.save(name, tmp_path_factory.mktemp(name)))

@@ -93,6 +93,26 @@ def test_an_edit_sees_only_its_own_references(checkpoint):
     assert assert_parity(model, library(model), editing_requests(), call, "img2img", options=SHORT) == 3
 
 
+@slow
+@pytest.mark.parametrize(
+    ("name", "dit", "call"),
+    [
+        ("pix2pix", {}, {}),
+        (
+            "kontext",
+            {"size": "64x32", "options": SHORT | {"_auto_resize": False}},
+            SHORT | {"_auto_resize": False, "width": 64, "height": 32, "max_area": 64 * 32},
+        ),
+    ],
+)
+def test_other_editors_equal_the_library(checkpoint, name, dit, call):
+    model = checkpoint(name)
+    requests = [request(row, prompt, [photo(row // 2)]) for row, prompt in enumerate(PROMPTS[:4])]
+    assert_parity(
+        model, library(model), requests, lambda row: call | {"image": row.images[0]}, "img2img", **dit
+    )
+
+
 @pytest.mark.vision
 def test_qwen_image_edit_equals_the_library(checkpoint, monkeypatch):
     for constant in ("VAE_IMAGE_SIZE", "CONDITION_IMAGE_SIZE"):  # Inputs are scaled to these areas.

@@ -28,6 +28,7 @@ def test_checking_settings_imports_no_torch():
     ("dit", "message"),
     [
         ({"quantization": "awq"}, "bitsandbytes_4bit"),
+        ({"quantization": "bitsandbytes_4bit"}, "dit.quantization needs an accelerator"),
         ({"strength": 0.5}, "only to modality=img2img"),
         ({"devices": [0, 1]}, "dit.devices needs an accelerator"),
         ({"options": {"offload": "disk"}}, "model, sequential"),
@@ -52,6 +53,8 @@ def test_wrong_settings_are_refused_before_loading(dit, message):
         ("qwen_image", "text2img", {"size": "36x32"}, "dit.size: .* Use 32x32"),
         ("qwen_image", "text2img", {"options": {"true_cfg_scale": 2}}, "Use dit.guidance"),
         ("qwen_image", "text2img", {"options": {"guidance_scale": 2}}, "Use dit.guidance"),
+        ("pix2pix", "img2img", {"size": "16x16"}, "chooses the size itself"),
+        ("kontext", "text2img", {"options": {"max_area": 512, "max_sequence_length": 8}}, "drew 32x16"),
         ("sdxl", "text2img", {"guidance": 0.5}, "would ignore 0.5"),
         ("sdxl", "img2img", {"strength": 0.1}, "dit.strength=0.1 leaves none of the 2 steps"),
         ("sdxl", "text2img", {"options": {"clip_skp": 1}}, "clip_skp is not an argument.*clip_skip"),
@@ -85,6 +88,7 @@ def test_a_row_that_cannot_be_honoured_fails_alone(load):
     assert causes == ["unsupported size", "unsupported negative_prompt", "too many images", "no image", None]
 
 
+@pytest.mark.slow
 def test_sana_sprint_takes_any_number_of_steps(load):
     engine, task = load("sana_sprint", options=UNBINNED)
     one, four = (run(engine, [request(0)], task(steps=steps))[0].image for steps in (1, 4))
@@ -163,6 +167,7 @@ def test_each_stream_gets_its_own_loras_and_scales(load, checkpoint, tmp_path):
     assert picture() == plain
 
 
+@pytest.mark.slow
 def test_a_lora_for_another_model_is_refused(load, checkpoint, tmp_path):
     engine, task = load("z_image_turbo")
     with pytest.raises(SettingsError, match=r"dit\.lora="):

@@ -91,6 +91,7 @@ def test_the_batch_halves_when_memory_runs_out_and_stays_halved(load):
     assert all(distance(a.image, b.image) <= 2 for a, b in zip(results, expected, strict=True))
 
 
+@pytest.mark.slow
 def test_a_row_too_large_for_memory_fails_alone_but_such_a_job_is_refused(load):
     engine, task = load("sdxl", size="8x8")
     fail_when(
@@ -122,6 +123,7 @@ def test_a_dead_device_raises_and_blames_no_row(load, error):
         next(results)
 
 
+@pytest.mark.slow
 def test_a_scheduler_that_ignores_generators_still_follows_the_rows_seed(load):
     engine, task = load("flux2_klein", options=SHORT)
     engine.pipe.scheduler = FlowMatchEulerDiscreteScheduler(stochastic_sampling=True)

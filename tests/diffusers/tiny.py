@@ -1,4 +1,4 @@
-"""Tiny random instances of real pipeline classes, built offline. `BUILDERS` is keyed by preset."""
+"""Tiny random instances of real pipeline classes, built offline. Each preset has a builder of its name."""
 
 import diffusers
 import torch
@@ -34,7 +34,7 @@ VAE = {
 
 def save(name, folder):
     torch.manual_seed(0)
-    BUILDERS[name]().save_pretrained(folder)
+    globals()[name]().save_pretrained(folder)
     return str(folder)
 
 
@@ -112,6 +112,20 @@ def flux1():
         transformers.T5EncoderModel(t5),
         transformers.T5Tokenizer(vocab=pieces, extra_ids=0),
         transformer,
+    )
+
+
+def kontext():
+    return diffusers.FluxKontextPipeline(**flux1().components)
+
+
+def pix2pix():
+    """An editor that has no `encode_prompt` and takes no size."""
+    tokenizer, encoder = clip(transformers.CLIPTextModel)
+    denoiser = unet(cross_attention_dim=WIDTH, in_channels=8)
+    scheduler = diffusers.EulerAncestralDiscreteScheduler()
+    return diffusers.StableDiffusionInstructPix2PixPipeline(
+        diffusers.AutoencoderKL(**VAE), encoder, tokenizer, denoiser, scheduler, None, None
     )
 
 
@@ -264,18 +278,3 @@ def guarded():
         checker,
         transformers.CLIPImageProcessorPil(size={"shortest_edge": 8}, crop_size=8),
     )
-
-
-BUILDERS = {
-    builder.__name__: builder
-    for builder in (
-        sdxl,
-        flux1,
-        flux2_klein,
-        z_image_turbo,
-        qwen_image,
-        qwen_image_edit,
-        sana_sprint,
-        guarded,
-    )
-}

@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable
 from pipelines.engines.diffusers.arguments import Drawing
 
 # Past about this many pixels, a larger batch needs more memory and is no faster.
-_CPU_PIXELS, _ACCELERATOR_PIXELS = 256 * 256, 4 * 1024 * 1024
+_CPU_PIXELS, _ACCELERATOR_PIXELS = 32 * 64 * 64, 4 * 1024 * 1024
 _MOST_ROWS = 32
 
 

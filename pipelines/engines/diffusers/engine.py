@@ -18,7 +18,7 @@ from pipelines.engines.diffusers.encoding import Encoders, UnevenPrompts
 from pipelines.engines.diffusers.loading import denoiser_of, load_pipeline
 from pipelines.engines.diffusers.lora import replace_loras
 from pipelines.engines.diffusers.options import dit_of
-from pipelines.engines.diffusers.results import read_results
+from pipelines.engines.diffusers.results import WRONG_SIZE, read_results
 from pipelines.settings import Task
 from prompt_utils.errors import RowError, SettingsError
 
@@ -161,6 +161,9 @@ class DiffusersEngine:
             )
             failure = _Failure(str(error) or type(error).__name__, full, isinstance(error, ValueError))
         else:
+            wrong_size = str(results[0].error).startswith(WRONG_SIZE)
+            if wrong_size and batch[0].request.overrides.size is None and not self._has_drawn:
+                raise SettingsError(f"dit.size: {results[0].error} Choose another, or remove it.")
             self._has_drawn = True
             return results
         self._tidy_up(failure)

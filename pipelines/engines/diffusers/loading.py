@@ -19,6 +19,8 @@ DENOISERS = ("transformer", "unet")
 IMAGE_ARGUMENTS = ("image", "images", "reference_images")
 
 _NEEDS_AN_IMAGE = re.compile("Img2Img|I2I|Edit|Pix2Pix|Inpaint|Fill|Upscale|Refiner|Layered")
+# In this layout, CPU convolutions need not reorder their inputs. Other models may not allow it.
+_FASTER_CHANNELS_LAST = ("UNet2DConditionModel", "AutoencoderKL", "AutoencoderKLFlux2", "AutoencoderTiny")
 _LOAD_ARGUMENTS = {"variant", "use_safetensors", "custom_pipeline", "custom_revision", "disable_mmap"}
 
 
@@ -41,7 +43,9 @@ def load_pipeline(task: Task) -> DiffusionPipeline:
         if len(devices) > 1:
             free = {device.index: torch.accelerator.get_memory_info(device)[0] for device in devices}
             arguments |= {"device_map": "balanced", "max_memory": free}
-        pipe = loader.from_pretrained(str(folder), **arguments)
+        # Quantized weights land on the current device, and 8-bit ones cannot be moved.
+        with torch.accelerator.device_index(devices[0].index if dit.quantization else None):
+            pipe = loader.from_pretrained(str(folder), **arguments)
     except SettingsError:
         raise
     except (OSError, ValueError, ImportError) as error:
@@ -51,9 +55,15 @@ def load_pipeline(task: Task) -> DiffusionPipeline:
     if not _serves(type(pipe), task):
         raise SettingsError(_cannot_serve(type(pipe).__name__, task))
     pipe.set_progress_bar_config(disable=True)
-    if options.offload:
+    if task.platform == "cpu":
+        for component in pipe.components.values():
+            if type(component).__name__ in _FASTER_CHANNELS_LAST and not getattr(
+                component, "is_quantized", False
+            ):
+                component.to(memory_format=torch.channels_last)
+    elif options.offload:
         getattr(pipe, f"enable_{options.offload}_cpu_offload")(device=devices[0])
-    elif len(devices) == 1 and task.platform != "cpu":
+    elif len(devices) == 1:
         pipe.to(devices[0])
     return pipe
 

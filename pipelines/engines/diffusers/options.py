@@ -68,9 +68,10 @@ def check(task: Task) -> None:
         raise SettingsError("dit.options.load holds named arguments, as in dit.options.load.variant=fp16.")
     if "custom_pipeline" in options.load and not task.trust_remote_code:
         raise SettingsError("dit.options.load.custom_pipeline runs its code. Set trust_remote_code=true.")
-    if task.platform == "cpu" and (dit.devices or options.offload):
-        name = "dit.devices" if dit.devices else "dit.options.offload"
-        raise SettingsError(f"{name} needs an accelerator, and platform=cpu. Remove it.")
+    placed = {"devices": dit.devices, "quantization": dit.quantization, "options.offload": options.offload}
+    for name, value in placed.items():
+        if value and task.platform == "cpu":
+            raise SettingsError(f"dit.{name} needs an accelerator, and platform=cpu. Remove it.")
     if options.offload and len(dit.devices or ()) > 1:
         raise SettingsError("dit.options.offload works with one device. Remove it, or shorten dit.devices.")
     for name in sorted(options.call.keys() & _TAKEN.keys()):

@@ -10,6 +10,7 @@ from pipelines.contract import Result
 from pipelines.engines.diffusers.arguments import Drawing
 from pipelines.engines.diffusers.tokens import Reading, cut_warnings
 
+WRONG_SIZE = "unsupported size"
 _BLOCKED = "blocked by the safety checker: set dit.options.load.safety_checker=null to draw without it."
 
 
@@ -30,7 +31,7 @@ def read_results(output: Any, batch: Sequence[Drawing], readings: list[list[Read
             results.append(Result(key, error=_BLOCKED))
         elif asked and image.size != asked:
             sizes = f"{image.width}x{image.height} when asked for {asked[0]}x{asked[1]}"
-            results.append(Result(key, error=f"unsupported size: the pipeline drew {sizes}."))
+            results.append(Result(key, error=f"{WRONG_SIZE}: the pipeline drew {sizes}."))
         else:
             results.append(Result(key, image=image, warnings=warnings))
     return results
