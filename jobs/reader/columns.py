@@ -87,7 +87,7 @@ def choose_roles(
     is_nested: Callable[[str], bool],
 ) -> Roles:
     """`has_prompt` says that `prompt=` supplies it, and `is_nested` whether a row has a dotted path."""
-    listing = f"Its columns are: {_listed(columns)}."
+    listing = f"Its columns are: {listed(columns)}."
 
     def named(setting: str, name: str) -> str:
         column = match_column(name, columns) or (name if is_nested(name) else None)
@@ -100,7 +100,7 @@ def choose_roles(
             matches = [column for column in columns if re.fullmatch(pattern, normalise(column))]
             if len(matches) > 1:
                 raise SettingsError(
-                    f"{input_name} has several columns that could be the {setting}: {_listed(matches)}. "
+                    f"{input_name} has several columns that could be the {setting}: {listed(matches)}. "
                     f"Choose with data.{setting}_column{advice}. {listing}"
                 )
             if matches:
@@ -126,7 +126,8 @@ def choose_roles(
     images = [named("image_column", name) for name in data.image_column or ()]
     if takes_images and not images:
         numbered = [column for column in columns if re.fullmatch(r"image_?\d+", normalise(column))]
-        images = [column] if (column := found("image", IMAGE_NAMES)) else numbered
+        best = found("image", IMAGE_NAMES)
+        images = [best] if best else numbered
     asked = {role: getattr(data, f"{role}_column") for role in VALUE_ROLES}
     values = {role: named(f"{role}_column", name) for role, name in asked.items() if name is not None}
     return Roles(
@@ -134,5 +135,5 @@ def choose_roles(
     )
 
 
-def _listed(columns: Sequence[str]) -> str:
+def listed(columns: Sequence[str]) -> str:
     return ", ".join(map(repr, columns[:40])) + (", ..." if len(columns) > 40 else "")

@@ -44,11 +44,9 @@ class RunSource(TableSource):
         self._table = RunTable(run, takes_images)
         self.samples = run.manifest.samples
         self._original: Source | None = None
-        if takes_images and table.drew:
-            self.columns["image"] = "(what the run drew)"
-        elif takes_images:
-            self.columns["image"] = "(the run's own input)"
-            self._original = _reopen_input(run, data, open_source)
+        if takes_images:
+            self.columns = {**self.columns, "image": "(what the run drew)" if table.drew else "(its input's)"}
+            self._original = None if table.drew else _reopen_input(run, data, open_source)
 
     def read(self, spans: Iterable[range]) -> Iterator[Row]:
         for row in self._with_input_images(spans, self._original) if self._original else super().read(spans):

@@ -1,11 +1,11 @@
 """The Source over any table."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import islice
 
 from jobs.reader.builder import RowBuilder
 from jobs.reader.cells import cell
-from jobs.reader.columns import choose_roles, match_column, named_columns
+from jobs.reader.columns import Roles, choose_roles, listed, match_column, named_columns
 from jobs.reader.formats.table import Record, Table
 from jobs.reader.images import is_picture_name
 from jobs.reader.rows import Row
@@ -19,6 +19,7 @@ SAMPLE_CHARS = 4_000_000
 
 class TableSource:
     samples = 1
+    columns: Mapping[str, str]
 
     def __init__(self, table: Table, data: DataSettings, prompt: str | None, takes_images: bool) -> None:
         self._table = table
@@ -34,24 +35,15 @@ class TableSource:
             is_nested=lambda path: any(cell(record.fields, path) is not None for record in sample),
         )
         self._builder = RowBuilder(roles, data, prompt, takes_images)
-        keyed = sample[0].key is not None
-        described = {
-            "prompt": roles.prompt or ("data.template" if roles.template else "prompt=" if prompt else ""),
-            "id": "(name)" if keyed and not data.id_column else ", ".join(roles.id) or "(row number)",
-            "image": ", ".join(roles.images),
-        }
-        self.columns = (
-            {role: name for role, name in described.items() if name} | roles.values | {**table.notes}
-        )
-
+        self.columns = {**_describe(roles, data, prompt, sample[0]), **table.notes}
         if takes_images and not roles.images and not set(columns) & set(RICH_INPUTS):
-            if any(is_picture_name(record.key or "") for record in sample):
-                self.columns["image"] = "(name)"
-            elif not any(self._builder.build(0, record).images for record in sample):
+            if not any(self._builder.build(0, record).images for record in sample):
                 raise SettingsError(
                     f"This modality needs pictures, and {table.name} has no image column. "
-                    f"Name one with data.image_column. Its columns are: {', '.join(map(repr, columns))}."
+                    f"Name one with data.image_column. Its columns are: {listed(columns)}."
                 )
+            where = "(name)" if is_picture_name(sample[0].key or "") else "(in the messages)"
+            self.columns = {**self.columns, "image": where}
 
     def digest(self) -> str:
         return self._table.digest()
@@ -71,6 +63,16 @@ class TableSource:
             for index, entry in enumerate(wanted, span.start):
                 yield build(index, parse(entry))
             position = span.stop
+
+
+def _describe(roles: Roles, data: DataSettings, prompt: str | None, first: Record) -> dict[str, str]:
+    is_keyed = first.key is not None and not data.id_column
+    described = {
+        "prompt": roles.prompt or ("(data.template)" if roles.template else "(prompt=)" if prompt else ""),
+        "id": "(name)" if is_keyed else ", ".join(roles.id) or "(row number)",
+        "image": ", ".join(roles.images),
+    }
+    return {role: name for role, name in described.items() if name} | roles.values
 
 
 def _sample(table: Table) -> list[Record]:

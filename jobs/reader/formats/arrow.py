@@ -1,6 +1,7 @@
 """Parquet files, and what the `datasets` library keeps in Arrow."""
 
-from collections.abc import Callable, Iterator
+from abc import abstractmethod
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from itertools import chain, repeat
 from pathlib import Path
@@ -30,24 +31,14 @@ class RowGroup:
             batch = next(self._batches)
             self._start, self._stop = self._stop, self._stop + len(batch)
             if index < self._stop:
-                self._rows = batch.to_pylist()
+                with unreadable_as_settings_error(f"the input near row {index}"):
+                    self._rows = batch.to_pylist()
         return self._rows[index - self._start]
 
 
 class ArrowTable(FileTable):
-    """An Arrow stream, which is mapped into memory rather than read."""
-
-    def groups(self) -> Iterator[RowGroup]:
-        first = 0
-        with unreadable_as_settings_error(self.path):
-            for batch in self._batches():
-                step = _batch_rows(len(batch), batch.nbytes)
-                slices = [batch.slice(start, step) for start in range(0, len(batch), step)]
-                yield RowGroup(first, len(batch), partial(iter, slices))
-                first += len(batch)
-
-    def _batches(self) -> Iterator[pa.RecordBatch]:
-        return iter(pa.ipc.open_stream(pa.memory_map(str(self.path))))
+    @abstractmethod
+    def groups(self) -> Iterator[RowGroup]: ...
 
     def entries(self) -> Iterator[tuple[RowGroup, int]]:
         return chain.from_iterable(
@@ -61,6 +52,22 @@ class ArrowTable(FileTable):
         group, index = entry
         fields = group.row(index)
         return Record(fields, to_json(plain(fields)), f"{self.name} row {index}", self.folder)
+
+
+class ArrowStream(ArrowTable):
+    """A file that `save_to_disk` wrote, which is mapped into memory rather than read."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(path)
+        with unreadable_as_settings_error(path):
+            self.header = self._stream().schema.names
+
+    def groups(self) -> Iterator[RowGroup]:
+        with unreadable_as_settings_error(self.path):
+            yield from groups_of(self._stream())
+
+    def _stream(self) -> pa.RecordBatchStreamReader:
+        return pa.ipc.open_stream(pa.memory_map(str(self.path)))
 
 
 class Parquet(ArrowTable):
@@ -89,6 +96,15 @@ class Parquet(ArrowTable):
             pq.ParquetFile(self.path, metadata=self._metadata, buffer_size=1 << 20, pre_buffer=False) as file,
         ):
             yield from file.iter_batches(step, [number], self._columns, use_threads=False)
+
+
+def groups_of(batches: Iterable[pa.RecordBatch]) -> Iterator[RowGroup]:
+    first = 0
+    for batch in batches:
+        step = _batch_rows(len(batch), batch.nbytes)
+        slices = [batch.slice(start, step) for start in range(0, len(batch), step)]
+        yield RowGroup(first, len(batch), partial(iter, slices))
+        first += len(batch)
 
 
 def _batch_rows(rows: int, size: int) -> int:

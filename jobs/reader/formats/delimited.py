@@ -3,6 +3,7 @@
 import csv
 import re
 from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 
@@ -21,31 +22,39 @@ _QUOTED_TSV_ROW = re.compile(rf"{_TSV_CELL}(?:\t{_TSV_CELL})*+[\r\n]*")
 csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_CHARS))
 
 
+@dataclass(frozen=True)
+class Dialect:
+    delimiter: str
+    quoted: bool = True
+    spaced: bool = False  # A space follows each delimiter, as people type it.
+
+
 class Delimited(GridTable):
     def __init__(self, path: Path, data: DataSettings, usual: str) -> None:
         self.encoding = data.encoding
         start = list(islice(read_lines(path, self.encoding), (data.header_line or 0) + 10 * TOP_ROWS))
-        self.delimiter = _choose_delimiter(start, data, usual)
-        tabs = self.delimiter == "\t"
-        self.quoted = not tabs or _is_validly_quoted(read_lines(path, self.encoding))
-        super().__init__(path, data, _top(start, self.delimiter, self.quoted, data))
-        if len(self.header) == 1 and not tabs:
-            self.delimiter = WHOLE_LINE  # With nothing to separate, a comma belongs to the prompt.
+        dialect = Dialect(_choose_delimiter(start, data, usual))
+        tabs = dialect.delimiter == "\t"
+        if tabs:
+            dialect = replace(dialect, quoted=_is_validly_quoted(read_lines(path, self.encoding)))
+        elif _is_spaced(_top(start, dialect, data)):
+            dialect = replace(dialect, spaced=True)
+        super().__init__(path, data, _top(start, dialect, data))
+        # With nothing to separate, a comma belongs to the prompt.
+        self.dialect = Dialect(WHOLE_LINE) if len(self.header) == 1 and not tabs else dialect
 
     def rows(self) -> Iterator[tuple[int, list[str] | BadRow]]:
-        return split_rows(read_lines(self.path, self.encoding), self.delimiter, self.quoted)
+        return _split_rows(read_lines(self.path, self.encoding), self.dialect)
 
 
-def split_rows(
-    lines: Iterator[str], delimiter: str, quoted: bool
-) -> Iterator[tuple[int, list[str] | BadRow]]:
-    feed = _Feed(lines)
-    reader = csv.reader(feed, delimiter=delimiter, strict=True)
+def _split_rows(lines: Iterator[str], dialect: Dialect) -> Iterator[tuple[int, list[str] | BadRow]]:
+    feed, delimiter = _Feed(lines), dialect.delimiter
+    reader = csv.reader(feed, delimiter=delimiter, skipinitialspace=dialect.spaced, strict=True)
     blank = f"{delimiter} \t\r\n\xa0\u3000"
     for number, line in feed.starts():
         if len(line) > MAX_LINE_CHARS:
             yield number, BadRow(line, TOO_LONG)
-        elif not quoted or '"' not in line:
+        elif not dialect.spaced and (not dialect.quoted or '"' not in line):
             if line.strip(blank):
                 yield number, line.rstrip("\r\n").split(delimiter)
         else:
@@ -114,12 +123,16 @@ def _is_validly_quoted(lines: Iterator[str]) -> bool:
     return True
 
 
-def _top(start: list[str], delimiter: str, quoted: bool, data: DataSettings) -> list[GridRow]:
+def _is_spaced(top: list[GridRow]) -> bool:
+    rows = [cells[1:] for _, cells in top if len(cells) > 1]
+    telling = rows[0] + [cells[0] for cells in rows] if rows else []  # Later cells may be cut inside quotes.
+    return bool(telling) and all(cell.startswith(" ") for cell in telling)
+
+
+def _top(start: list[str], dialect: Dialect, data: DataSettings) -> list[GridRow]:
     if start and EXCEL_HINT.fullmatch(start[0]):
         start = ["\n", *start[1:]]
-    rows = (
-        (line, cells) for line, cells in split_rows(iter(start), delimiter, quoted) if isinstance(cells, list)
-    )
+    rows = ((line, cells) for line, cells in _split_rows(iter(start), dialect) if isinstance(cells, list))
     return list(islice(rows, (data.header_line or 0) + TOP_ROWS))
 
 
@@ -129,7 +142,7 @@ def _choose_delimiter(start: list[str], data: DataSettings, usual: str) -> str:
         return hint[1]
 
     def merit(delimiter: str) -> tuple[bool, int, bool]:
-        top = _top(start, delimiter, True, data)
+        top = _top(start, Dialect(delimiter), data)
         header = recognise_header(top, data)
         widths = {len(cells) for _, cells in top}
         if header:

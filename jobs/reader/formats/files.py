@@ -72,9 +72,9 @@ def _open_binary(path: Path, kind: str, data: DataSettings, takes_images: bool) 
         from jobs.reader.formats.workbook import Workbook
 
         return Workbook(path, data)
-    from jobs.reader.formats.arrow import ArrowTable, Parquet
+    from jobs.reader.formats.arrow import ArrowStream, Parquet
 
-    return Parquet(path, takes_images) if kind == "parquet" else ArrowTable(path)
+    return Parquet(path, takes_images) if kind == "parquet" else ArrowStream(path)
 
 
 def first_lines(path: Path, encoding: str, count: int) -> list[str]:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from jobs.reader.columns import is_known, named_columns, normalise
 from jobs.reader.formats.table import FileTable, Record, bad_record, to_json
+from jobs.reader.images import is_picture_name
 from jobs.reader.settings import DataSettings
 from prompt_utils.errors import SettingsError
 
@@ -27,8 +28,14 @@ def recognise_header(top: Sequence[GridRow], data: DataSettings) -> GridRow | No
     if data.header_line is not None:
         return next((row for row in top if row[0] == data.header_line), None)
     named = {normalise(name) for name in named_columns(data) if not name.isdecimal()}
+    numbers = [int(name) for name in named_columns(data) if name.isdecimal()]
 
     def names_columns(cells: list[str]) -> bool:
+        # A row of data may hold a word such as "text" too, and must not be lost as a header.
+        if any(is_picture_name(cell) for cell in cells):
+            return False
+        if numbers and not named:
+            cells = [cells[number] for number in numbers if number < len(cells)]
         return any(is_known(cell) or normalise(cell) in named for cell in cells)
 
     headers = []

@@ -4,9 +4,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import datasets
-import pyarrow as pa
 
-from jobs.reader.formats.arrow import BATCH_ROWS, ArrowTable
+from jobs.reader.formats.arrow import BATCH_ROWS, ArrowTable, RowGroup, groups_of
 from jobs.reader.formats.table import unreadable_as_settings_error
 from jobs.reader.settings import DataSettings
 from prompt_utils.errors import SettingsError
@@ -16,7 +15,7 @@ class HubDataset(ArrowTable):
     def __init__(self, data: DataSettings) -> None:
         self.name, self.folder = str(data.path), Path()
         self.path = Path(self.name)
-        datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False
+        datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # It would report each load.
         with unreadable_as_settings_error(f"{data.path} as a file, a folder or a hub dataset"):
             loaded = datasets.load_dataset(data.path, data.subset, split=data.split)
         if isinstance(loaded, datasets.DatasetDict):
@@ -27,6 +26,5 @@ class HubDataset(ArrowTable):
         self.header = loaded.column_names
         self.paths = [Path(file["filename"]) for file in loaded.cache_files]
 
-    def _batches(self) -> Iterator[pa.RecordBatch]:
-        for table in self._dataset.iter(BATCH_ROWS):
-            yield from table.to_batches()
+    def groups(self) -> Iterator[RowGroup]:
+        return groups_of(batch for table in self._dataset.iter(BATCH_ROWS) for batch in table.to_batches())

@@ -7,7 +7,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, NoReturn
 
-from jobs.reader.columns import is_known, named_columns
+from jobs.reader.columns import is_known, named_columns, normalise
 from jobs.reader.formats.json_lines import TOO_DEEP, decode_value, json_record
 from jobs.reader.formats.table import FileTable, Record
 from jobs.reader.formats.text import read_text
@@ -16,6 +16,7 @@ from jobs.reader.settings import DataSettings
 from prompt_utils.errors import SettingsError
 
 SURVEYED_KEYS = 100
+ROW_KEYS = {("prompt", '"'), ("messages", "["), ("body", "{")}  # With the first character of the value.
 
 Entry = tuple[int, Any, str, str | None]  # The line, the value, its text and its key.
 
@@ -74,9 +75,14 @@ class JsonDocument(FileTable):
             scanner.skip()
         lists = [key for key, kind in kinds.items() if kind == "["]
         named = named_columns(data)
-        is_row = any((is_known(key) or key in named) and key not in lists for key in kinds)
-        if data.split is None and (is_row or "messages" in lists or scanner.peek() == "{"):
+        is_row = any(key in named or (normalise(key), kind) in ROW_KEYS for key, kind in kinds.items())
+        if data.split is None and (is_row or scanner.peek() == "{"):
             return
+        if not (lists or named) and (key := next(filter(is_known, kinds), "")):
+            raise SettingsError(
+                f"In {self.name}, the key {key!r} could be a column or an id. If the file is one row, put it "
+                "in a list. If each key is an id, set data.prompt_column (to prompt, for plain strings)."
+            )
         if data.split is not None or len(lists) > 1:
             raise SettingsError(
                 f"Choose a list in {self.name} with data.split: {', '.join(lists) or 'none'}."

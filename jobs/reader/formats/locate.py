@@ -25,6 +25,15 @@ SNIFFED_FILES = 10
 def open_table(data: DataSettings, has_prompt: bool, takes_images: bool) -> Table:
     if data.format not in (None, *FORMAT_NAMES):
         raise SettingsError(f"data.format={data.format} is not one of {', '.join(FORMAT_NAMES)}.")
+    table = _open(data, has_prompt, takes_images)
+    if isinstance(table, Folder) and has_prompt and not takes_images and table.has_pictures:
+        raise SettingsError(
+            f"This modality would not look at the pictures in {data.path}. Use img2text or img2img."
+        )
+    return table
+
+
+def _open(data: DataSettings, has_prompt: bool, takes_images: bool) -> Table:
     path = Path(str(data.path))
     is_local = os.path.exists(path) or path.is_absolute() or format_of(path.name) or glob.has_magic(str(path))
     if not is_local:

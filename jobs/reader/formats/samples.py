@@ -67,13 +67,14 @@ class Folder(Table):
     def __init__(self, root: Path, names: Sequence[str], sidecars: Sequence[str], encoding: str) -> None:
         self.name, self.root, self.encoding = root.name, root, encoding
         self._names, self._sidecars = names, set(sidecars)
+        self.has_pictures = is_picture_name(names[0])
 
     def entries(self) -> Iterator[str]:
         return iter(self._names)
 
     def parse(self, entry: str) -> Record:
         texts = {os.path.splitext(name)[1].lower(): (self.root / name) for name in self._texts(entry)}
-        openers = {suffix: partial(open, path, "rb") for suffix, path in texts.items()}
+        openers = {suffix: partial(io.FileIO, path) for suffix, path in texts.items()}
         if is_picture_name(entry):
             key, pictures = entry, [FilePicture(str(self.root / entry))]
         else:

@@ -84,7 +84,8 @@ class Chain(Table):
 
     def __init__(self, name: str, paths: Sequence[Path], open_file: Callable[[Path], Table]) -> None:
         self.name, self.paths, self._open = name, paths, open_file
-        self.notes = {"files": str(len(paths))}
+        first = open_file(paths[0])
+        self.header, self.notes = first.header, {**first.notes, "files": str(len(paths))}
 
     def entries(self) -> Iterator[tuple[Table, Any]]:
         return chain.from_iterable(

@@ -57,7 +57,7 @@ class Workbook(GridTable):
 
 def _text(cell: Any) -> str:
     value = cell.value
-    if value is None or cell.data_type == "e":  # #N/A and its kin are not prompts.
+    if value is None:
         return ""
     if isinstance(value, str):
         return _ESCAPED_CONTROL.sub(lambda match: chr(int(match[1], 16)), value)

@@ -1,0 +1,112 @@
+import json
+
+import pytest
+
+from jobs.reader.formats import text
+from prompt_utils.errors import SettingsError
+from tests.reader.inputs import RED, causes, colours, jsonl, pairs, png, prompts, rows_of, source_of, write
+
+ROWS = [{"prompt_id": 9, "prompt": "2024-01-01"}, {"prompt_id": "007", "prompt": "一只猫"}]
+LINES = "".join(json.dumps(row) + "\n" for row in ROWS)
+SHAPES = {
+    "lines.jsonl": LINES,
+    "lines.json": LINES,
+    "lines.txt": LINES,
+    "gaps.jsonl": "\n" + LINES.replace("\n", "\r\n{}\n \n"),
+    "array.json": json.dumps(ROWS),
+    "array.jsonl": json.dumps(ROWS, indent=2),
+    "indented.jsonl": "\n".join(json.dumps(row, indent=2) for row in ROWS),
+    "indented.json": "\n".join(json.dumps(row, indent=2) for row in ROWS),
+    "wrapped.json": json.dumps({"id": "set", "info": {"v": 1}, "rows": ROWS, "count": 1.25e30}),
+    "keyed.json": json.dumps({row["prompt_id"]: {"id": "x", "prompt": row["prompt"]} for row in ROWS}),
+    "map.json": json.dumps({row["prompt_id"]: row["prompt"] for row in ROWS}),
+}
+
+
+@pytest.mark.parametrize("name", SHAPES)
+def test_each_json_shape_gives_the_same_rows(tmp_path, name):
+    assert pairs(write(tmp_path / name, SHAPES[name])) == [("9", "2024-01-01"), ("007", "一只猫")]
+
+
+@pytest.mark.parametrize("block", range(1, 8))
+def test_a_document_may_be_cut_into_blocks_anywhere(tmp_path, monkeypatch, block):
+    monkeypatch.setattr(text, "BLOCK_BYTES", block)
+    document = '{"n": -12.5e+10, "rows": [\r\n"\\ud83d\\ude00 é",\r\n{"prompt": "b", "x": [true, null]}]}'
+    rows = rows_of(write(tmp_path / "p.json", document))
+    assert [(row.prompt, row.place) for row in rows] == [("😀 é", "p.json line 2"), ("b", "p.json line 3")]
+
+
+def test_source_is_the_line_as_written(tmp_path):
+    lines = ['{"prompt":"a", "id": 1.10, "big": 1e400}', '{"prompt": "b", "id": 12345678901234567890123}']
+    rows = rows_of(write(tmp_path / "p.jsonl", "\n".join(lines)))
+    assert [row.source for row in rows] == lines
+    assert [row.id for row in rows] == ["1.10", "12345678901234567890123"]
+
+
+def test_a_bad_line_keeps_its_place_and_spares_the_rest(tmp_path):
+    lines = {
+        b'{"prompt": "cut': "malformed line",
+        b'{"prompt": "a fox"}': None,
+        b'{"prompt": "a"} {"prompt": "b"}': "malformed line",
+        b'{"prompt": " "}': "empty prompt",
+        b'{"prompt": null}': "empty prompt",
+        b'{"prompt": NaN}': "empty prompt",
+        b'{"other": 1}': "empty prompt",
+        b'{"prompt": {"a": 1}}': "malformed prompt",
+        b'{"prompt": ["a", "b"]}': "malformed prompt",
+        b"12": "malformed row",
+        b'{"prompt": "\\ud83d"}': "invalid text",
+        b'{"prompt": "a", "id": "\\ud83d"}': "invalid text",
+        b'{"prompt": "caf\xe9"}': "wrong encoding",
+        b'{"prompt": "a", "note": "caf\xe9"}': None,
+        b'{"prompt": "a", "n": ' + b"9" * 5000 + b"}": "malformed line",
+        b'{"prompt": "a", "x": ' + b"[" * 100 + b"]" * 100 + b"}": "nested too deeply",
+        b'{"prompt": "a", "x": ' + b"[" * 99 + b"]" * 99 + b"}": None,
+        b"[" * 100_000: "nested too deeply",
+        b'{"prompt": "' + b"a" * 4_000_001 + b'"}': "prompt too long",
+    }
+    rows = rows_of(write(tmp_path / "p.jsonl", b"\n".join(lines)))
+    assert causes(rows) == list(lines.values())
+    assert [row.place for row in rows] == [f"p.jsonl line {n + 1}" for n in range(len(lines))]
+
+
+def test_a_line_past_the_limit_fails_alone(tmp_path, monkeypatch):
+    monkeypatch.setattr(text, "MAX_LINE_CHARS", 100_000)
+    rows = rows_of(jsonl(tmp_path / "p.jsonl", "a" * 500_000, "a fox"))
+    assert (causes(rows), rows[1].prompt) == (["line too long", None], "a fox")
+
+
+@pytest.mark.parametrize(
+    "document", ['[\n"a",\n{"prompt": b}]', '[\n"a",\n"b"', '[\n"a"]\n["b"]', '[\n"a"\n"b"]']
+)
+def test_a_damaged_document_is_refused_with_its_line(tmp_path, document):
+    with pytest.raises(SettingsError, match="line 3 is not valid JSON"):
+        source_of(write(tmp_path / "p.json", document)).count()
+
+
+def test_an_object_with_several_lists_asks_which(tmp_path):
+    path = write(tmp_path / "p.json", json.dumps({"images": [{"id": 1}], "annotations": [{"caption": "a"}]}))
+    with pytest.raises(SettingsError, match=r"data\.split: images, annotations"):
+        source_of(path)
+    assert prompts(path, split="annotations") == ["a"]
+
+
+def test_an_object_is_one_row_only_when_that_is_clear(tmp_path):
+    assert prompts(write(tmp_path / "one.json", '{"prompt": "a fox", "tags": ["x"]}')) == ["a fox"]
+    path = write(tmp_path / "words.json", '{"fox": "a fox", "text": "a page"}')
+    with pytest.raises(SettingsError, match="'text' could be a column or an id"):
+        source_of(path)
+    assert pairs(path, prompt_column="prompt") == [("fox", "a fox"), ("text", "a page")]
+
+
+def test_a_repeated_key_loses_no_row(tmp_path):
+    assert pairs(write(tmp_path / "p.json", '{"1": "a", "1": "b"}')) == [("1", "a"), ("1", "b")]
+
+
+def test_a_keyed_row_finds_its_picture(tmp_path):
+    write(tmp_path / "cats/a.png", png(RED))
+    by_column = write(tmp_path / "column.json", '{"12": {"id": "cats/a.png", "prompt": "add a hat"}}')
+    (row,) = rows_of(by_column, images=True, image_column=["id"])
+    assert (row.id, colours(row.images)) == ("12", [RED])
+    (row,) = rows_of(write(tmp_path / "key.json", '{"cats/a.png": "加一顶帽子"}'), images=True)
+    assert (row.id, row.prompt, colours(row.images)) == ("cats/a.png", "加一顶帽子", [RED])

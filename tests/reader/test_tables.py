@@ -1,0 +1,153 @@
+import datetime
+import gzip
+import json
+
+import openpyxl
+import pytest
+
+from prompt_utils.errors import SettingsError
+from tests.reader.inputs import causes, pairs, prompts, rows_of, source_of, write
+
+CLEAN = 'id,prompt\n007,NA\n8,null\n9,"a café, with ""tea""\nand cake"\n'
+EXPECTED = [("007", "NA"), ("8", "null"), ("9", 'a café, with "tea"\nand cake')]
+TABS = CLEAN.replace(",", "\t").replace("é\t", "é,")
+EXPORTS = {
+    "clean.csv": CLEAN,
+    "SHOUTED.CSV": CLEAN,
+    "semicolons.csv": TABS.replace("\t", ";"),
+    "hint.csv": "sep=;\n" + TABS.replace("\t", ";"),
+    "tabs.csv": TABS,
+    "quoted.tsv": TABS,
+    "spaced.csv": TABS.replace("\t", ", "),
+    "bom.csv": CLEAN.encode("utf-8-sig"),
+    "little-endian.csv": ("\ufeff" + CLEAN).encode("utf-16-le"),
+    "big-endian.csv": ("\ufeff" + CLEAN).encode("utf-16-be"),
+    "unicode-text.txt": TABS.encode("utf-16"),
+    "commas.txt": CLEAN,
+    "crlf.csv": CLEAN.replace("\n", "\r\n").replace("\r\nand", "\nand"),
+    "cr.csv": CLEAN.replace("\n", "\r").replace("\rand", "\nand"),
+    "empty-rows.csv": "\n" + CLEAN.replace("NA\n", 'NA\n,\n\n  \n"",""\n') + ",\n",
+    "title.csv": "Prompts,\nMade in May\n,\n" + CLEAN,
+    "joined.csv": CLEAN.replace("NA\n", "NA\nid,prompt\n"),
+    "zipped.csv.gz": gzip.compress(CLEAN.encode()),
+}
+
+
+@pytest.mark.parametrize("name", EXPORTS)
+def test_a_spreadsheet_export_reads_like_the_clean_file(tmp_path, name):
+    assert pairs(write(tmp_path / name, EXPORTS[name])) == EXPECTED
+
+
+def test_text_in_a_legacy_encoding_is_not_guessed_at(tmp_path):
+    path = write(tmp_path / "old.csv", CLEAN.encode("cp1252"))
+    rows = rows_of(path)
+    assert causes(rows) == [None, None, "wrong encoding"]
+    assert "data.encoding" in rows[2].error
+    assert pairs(path, encoding="windows-1252") == EXPECTED
+
+
+def test_utf16_without_a_mark_is_refused_until_it_is_named(tmp_path):
+    path = write(tmp_path / "bare.csv", CLEAN.encode("utf-16-le"))
+    with pytest.raises(SettingsError, match="UTF-16 with no byte-order mark"):
+        source_of(path)
+    assert pairs(path, encoding="utf-16le") == EXPECTED
+
+
+def test_quotes_in_a_tsv_are_literal_unless_all_are_valid(tmp_path):
+    text = 'Prompt\tKind\n"Exit"\tsign\n' + "a wall\tplain\n" * 400
+    assert prompts(write(tmp_path / "valid.tsv", text))[0] == "Exit"
+    found = prompts(write(tmp_path / "literal.tsv", text + '"O P E N" in neon\tsign\n'))
+    assert (found[0], found[-1]) == ('"Exit"', '"O P E N" in neon')
+
+
+def test_a_damaged_csv_line_costs_only_its_own_row(tmp_path):
+    text = 'id,prompt\n1,"left open\n2,a fox\n3,"two\nlines"\n4,a, b\n5,\n6,"open to the end\n7,an owl\n'
+    rows = rows_of(write(tmp_path / "p.csv", text))
+    bad = "malformed line"
+    assert causes(rows) == [bad, None, None, bad, "empty prompt", bad, None]
+    assert [row.prompt for row in rows if not row.error] == ["a fox", "two\nlines", "an owl"]
+    assert [row.place for row in rows] == [f"p.csv line {line}" for line in (2, 3, 4, 6, 7, 8, 9)]
+
+
+def test_a_lone_column_keeps_its_commas(tmp_path):
+    path = write(tmp_path / "p.csv", 'My list\n\nprompt\na fox, red; small\n"an owl, grey"\nprompt\n')
+    assert prompts(path) == ["a fox, red; small", "an owl, grey", "prompt"]
+
+
+def test_a_table_without_a_header_is_read_by_number_or_not_at_all(tmp_path):
+    path = write(tmp_path / "qa.txt", "a.jpg\tIs it a page?\ttext\nb.jpg\tIs it red?\tNo\n")
+    with pytest.raises(SettingsError, match=r"1: 'Is it a page\?'(.|\n)*data.prompt_column=1"):
+        source_of(path)
+    assert pairs(path, prompt_column="1", id_column=["0"]) == [
+        ("a.jpg", "Is it a page?"),
+        ("b.jpg", "Is it red?"),
+    ]
+    assert prompts(path, template="Q: {1}")[0] == "Q: Is it a page?"
+    assert prompts(path, format="text")[1] == "b.jpg\tIs it red?\tNo"
+
+
+def test_a_number_picks_a_column_below_a_header_too(tmp_path):
+    assert prompts(write(tmp_path / "known.csv", "n,prompt\n1,a fox\n"), prompt_column="1") == ["a fox"]
+    unknown = write(tmp_path / "unknown.csv", "Made,May\nn,scene\n1,a fox\n")
+    assert prompts(unknown, prompt_column="1", header_line=2) == ["a fox"]
+
+
+def test_two_columns_of_one_name_are_not_chosen_between(tmp_path):
+    path = write(tmp_path / "p.csv", "prompt,prompt\nold,new\n")
+    with pytest.raises(SettingsError, match="two columns named 'prompt'"):
+        source_of(path)
+    assert prompts(path, prompt_column="1") == ["new"]
+
+
+def test_a_text_line_is_the_prompt_whatever_it_holds(tmp_path):
+    path = write(tmp_path / "p.txt", '"Hi" she said \r\n\r\n# 1\tfan\r\nup\u2028down\x0c\r\nlast')
+    assert prompts(path) == ['"Hi" she said ', "# 1\tfan", "up\u2028down\x0c", "last"]
+
+
+def workbook(path, **sheets):
+    book = openpyxl.Workbook()
+    book.remove(book.active)
+    for title, rows in sheets.items():
+        sheet = book.create_sheet(title)
+        for row in rows:
+            sheet.append(row)
+        sheet["A4"].number_format = "000"
+    book.save(path)
+    return path
+
+
+def test_a_workbook_gives_cells_as_they_are_shown(tmp_path):
+    table = [
+        ["Spring set"],
+        [],
+        ["ID", "Prompt", "note"],
+        [7, "NA"],
+        [],
+        [8.0, datetime.date(2024, 1, 1), 1.5],
+    ]
+    path = workbook(tmp_path / "p.xlsx", notes=[["Read me first"]], spring=table)
+    assert pairs(path) == [("007", "NA"), ("8", "2024-01-01")]
+    row = rows_of(path)[1]
+    assert (row.place, json.loads(row.source)["note"]) == ("p.xlsx row 6", "1.5")
+
+
+def test_a_workbook_with_two_prompt_sheets_asks_which(tmp_path):
+    path = workbook(tmp_path / "p.xlsx", old=[["prompt"], ["a fox"]], new=[["prompt"], ["an owl"]])
+    with pytest.raises(SettingsError, match=r"data\.split: old, new"):
+        source_of(path)
+    assert prompts(path, split="new") == ["an owl"]
+
+
+@pytest.mark.parametrize(
+    "suffix", ["csv", "jsonl", "json", "txt", "xlsx", "parquet", "arrow", "tar", "csv.gz", "xls"]
+)
+@pytest.mark.parametrize("content", [b"", b"\x89\0\0\0\0\0\xff" * 200], ids=["empty", "binary"])
+def test_an_unreadable_file_is_refused_by_name(tmp_path, suffix, content):
+    with pytest.raises(SettingsError, match=f"broken.{suffix}"):
+        source_of(write(tmp_path / f"broken.{suffix}", content))
+
+
+def test_a_cut_archive_is_refused_rather_than_read_in_part(tmp_path):
+    whole = gzip.compress("".join(f"fox {n}\n" for n in range(50_000)).encode())
+    with pytest.raises(SettingsError, match="Cannot read"):
+        source_of(write(tmp_path / "p.txt.gz", whole[:-100])).count()
