@@ -1,0 +1,6 @@
+description: HunyuanOCR, a 1B model that reads the text in images.
+serves: [img2text]
+ar:
+  model: tencent/HunyuanOCR
+  max_tokens: 16384
+  temperature: 0

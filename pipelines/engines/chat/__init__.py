@@ -1,0 +1,60 @@
+"""What the transformers and vllm engines share: everything but the decoding itself."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from pipelines.contract import Request
+from pipelines.settings import ArSettings, Task
+from prompt_utils.errors import SettingsError
+from prompt_utils.presets import Preset
+
+RICH_INPUTS = ("prompt_token_ids", "prompt_embeds", "mm_processor_kwargs")
+
+_SAMPLING_SET_ELSEWHERE = {
+    **{name: f"ar.{name}" for name in ("temperature", "top_p", "top_k", "max_tokens", "stop")},
+    **dict.fromkeys(("max_new_tokens", "max_length"), "ar.max_tokens"),
+    **dict.fromkeys(("stop_strings", "stop_token_ids", "eos_token_id"), "ar.stop"),
+    **dict.fromkeys(("n", "num_return_sequences"), "samples"),
+    "do_sample": "ar.temperature",
+    "structured_outputs": "ar.json_schema",
+    "seed": "seed",
+}
+
+
+def check(task: Task, set_elsewhere: Mapping[str, str]) -> None:
+    """`set_elsewhere` maps the library's options that a setting of ours fills in to that setting."""
+    assert task.ar is not None
+    _check_choices(task.ar, task.preset)
+    _check_options(task.ar.options, set_elsewhere)
+    if task.platform == "cpu" and task.ar.devices not in (None, [0]):
+        raise SettingsError("ar.devices names accelerators, and this job runs on platform=cpu. Unset it.")
+
+
+def _check_choices(ar: ArSettings, preset: Preset) -> None:
+    if ar.choices is None:
+        return
+    if len(set(ar.choices)) < max(2, len(ar.choices)) or not all(choice.strip() for choice in ar.choices):
+        raise SettingsError("ar.choices needs two or more different answers, as in ar.choices=[Yes,No].")
+    if preset.draws:
+        raise SettingsError("ar.choices weighs answers, so it needs modality=text2text or img2text.")
+    if ar.json_schema or ar.stop:
+        raise SettingsError("ar.choices writes no reply, so it cannot go with ar.json_schema or ar.stop.")
+
+
+def _check_options(options: Mapping[str, Any], set_elsewhere: Mapping[str, str]) -> None:
+    sampling = options.get("sampling", {})
+    if not isinstance(sampling, Mapping):
+        raise SettingsError("ar.options.sampling is a mapping, as in +ar.options.sampling.min_p=0.05.")
+    for prefix, given, owners in (
+        ("", options, set_elsewhere),
+        ("sampling.", sampling, _SAMPLING_SET_ELSEWHERE),
+    ):
+        for name in given.keys() & owners.keys():
+            raise SettingsError(f"ar.options.{prefix}{name} has a setting of its own. Use {owners[name]}.")
+
+
+def preview(task: Task, request: Request) -> str:
+    from pipelines.engines.chat.checkpoint import Checkpoint
+    from pipelines.engines.chat.session import Session
+
+    return Session(Checkpoint(task), task).preview(request)

@@ -1,0 +1,46 @@
+"""The boundary between a conversation and whatever decodes its turns."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from PIL.Image import Image
+
+
+@dataclass(eq=False, slots=True)
+class Call:
+    """One prompt to continue."""
+
+    seed: int
+    max_tokens: int
+    stop_ids: frozenset[int]
+    ids: list[int]  # Each image is still one placeholder.
+    text: str = ""  # What `ids` encode. Empty when the row brought its own ids or embeddings.
+    images: Sequence[Image] = ()
+    processor_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    embeds: Any = None  # A (tokens, width) tensor, in place of `ids`.
+    stop: Sequence[str] = ()
+    json_schema: str | None = None
+    weigh: Sequence[int] = ()  # Tokens whose scores are wanted, in place of a reply.
+
+
+@dataclass(slots=True)
+class Completion:
+    call: Call
+    ids: list[int] = field(default_factory=list)  # With the token that stopped it.
+    cut: bool = False
+    prompt_tokens: int = 0
+    scores: Sequence[float] = ()  # Logits or log-probabilities of `call.weigh`.
+    error: str | None = None
+
+
+class Decoder(Protocol):
+    @property
+    def room(self) -> int:
+        """How many more calls it wants now. It is above 0 when it holds none."""
+
+    def add(self, call: Call) -> None:
+        """Raises RowError for a call that it cannot run."""
+
+    def step(self) -> list[Completion]:
+        """Do some of the work that it holds, and return what finished."""

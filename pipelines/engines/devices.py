@@ -1,0 +1,38 @@
+"""Find a stage's devices, and see how much room they have."""
+
+from collections.abc import Sequence
+
+import psutil
+import torch
+
+from prompt_utils.errors import SettingsError
+
+
+def find_devices(platform: str, indices: Sequence[int] | None, setting: str) -> list[torch.device]:
+    if platform == "cpu":
+        return [torch.device("cpu")]
+    kind = "cuda" if platform == "rocm" else platform
+    count = getattr(torch, kind).device_count() if hasattr(torch, kind) else 0
+    indices = list(indices or [0])
+    if max(indices) >= count:
+        raise SettingsError(
+            f"{setting}={indices} on platform={platform}, but this worker sees {count} such devices."
+        )
+    return [torch.device(kind, index) for index in indices]
+
+
+def free_memory(device: torch.device) -> int:
+    """In bytes. Main memory is shared with other programs, so only half of it counts."""
+    if device.type in ("cpu", "mps"):
+        return psutil.virtual_memory().available // 2
+    backend = torch.get_device_module(device)
+    backend.empty_cache()
+    return int(backend.mem_get_info(device)[0])
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Only some of torch's allocators raise its own error class."""
+    words = ("out of memory", "can't allocate memory")
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(
+        word in str(error) for word in words
+    )

@@ -1,0 +1,155 @@
+"""Feed vLLM one request at a time as room frees, so that its batch never drains."""
+
+import os
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+# vLLM reports usage to its makers unless told not to. A forked engine would inherit the job's threads.
+os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
+os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
+
+from vllm import LLM, SamplingParams
+from vllm.sampling_params import StructuredOutputsParams
+from vllm.v1.engine.exceptions import EngineDeadError
+
+from pipelines.contract import Request, Result
+from pipelines.engines.chat.calls import Call, Completion
+from pipelines.engines.chat.checkpoint import Checkpoint, room_for_reply
+from pipelines.engines.chat.session import Session
+from pipelines.settings import Task
+from prompt_utils.errors import RowError, SettingsError
+
+# The fields of a checkpoint's generation_config.json that vLLM applies.
+_SAMPLING = (
+    "temperature",
+    "top_p",
+    "top_k",
+    "min_p",
+    "repetition_penalty",
+    "presence_penalty",
+    "frequency_penalty",
+)
+
+
+class VllmEngine:
+    def __init__(self, task: Task) -> None:
+        self._checkpoint = Checkpoint(task)
+        _sampling(Session(self._checkpoint, task), task)  # Refuse bad settings before the slow start.
+        try:
+            self._llm = LLM(**engine_arguments(task))
+        except (TypeError, ValueError) as error:
+            raise SettingsError(f"vLLM refuses these settings: {' '.join(str(error).split())}") from error
+
+    def stream(self, requests: Iterable[Request], task: Task) -> Iterator[Result]:
+        session = Session(self._checkpoint, task)
+        decoder = _Decoder(self._llm, _sampling(session, task), task)
+        try:
+            yield from session.stream(requests, decoder)
+        finally:
+            decoder.abandon()
+
+    def close(self) -> None:
+        if llm := self.__dict__.pop("_llm", None):
+            llm.llm_engine.engine_core.shutdown()
+
+
+def engine_arguments(task: Task) -> dict[str, Any]:
+    ar = task.ar
+    assert ar is not None
+    options = {name: value for name, value in ar.options.items() if name != "sampling"}
+    arguments = {
+        "model": ar.model,
+        "revision": ar.revision,
+        "tokenizer_revision": ar.revision,
+        "dtype": ar.dtype,
+        "quantization": ar.quantization,
+        "max_num_seqs": ar.batch_size,
+        "trust_remote_code": task.trust_remote_code,
+        "max_model_len": -1,  # The longest context that fits in memory.
+    }
+    if ar.devices and task.platform != "cpu":
+        arguments["device_ids"] = list(ar.devices)
+        arguments["tensor_parallel_size"] = len(ar.devices) // options.get("pipeline_parallel_size", 1)
+    return {name: value for name, value in arguments.items() if value is not None} | options
+
+
+def _sampling(session: Session, task: Task) -> dict[str, Any]:
+    assert task.ar is not None
+    defaults = {name: getattr(session.generation, name, None) for name in _SAMPLING}
+    sampling = {name: value for name, value in defaults.items() if value is not None}
+    sampling |= task.ar.options.get("sampling", {})
+    try:
+        SamplingParams(**sampling)
+    except Exception as error:  # vLLM's validation errors have no common base across its versions.
+        raise SettingsError(f"vLLM refuses these sampling settings: {error}") from error
+    return sampling
+
+
+class _Decoder:
+    def __init__(self, llm: Any, sampling: dict[str, Any], task: Task) -> None:
+        self._llm = llm
+        self._engine = llm.llm_engine
+        self._model = self._engine.model_config
+        self._sampling = sampling
+        self._window = task.window
+        self._capacity = max(task.window, self._engine.vllm_config.scheduler_config.max_num_seqs)
+        self._calls: dict[str, Call] = {}
+
+    @property
+    def room(self) -> int:
+        return min(self._window, self._capacity - len(self._calls))
+
+    def add(self, call: Call) -> None:
+        length = len(call.ids if call.embeds is None else call.embeds)
+        max_tokens = room_for_reply(length, self._model.max_model_len, call.max_tokens)
+        prompt, params = self._prompt(call), self._params(call, max_tokens)
+        request_id = str(self._llm.request_counter.counter)  # Outputs carry this, not the id that it returns.
+        try:
+            self._llm.enqueue([prompt], params, use_tqdm=False)
+        except EngineDeadError:
+            raise
+        except Exception as error:  # Each model's processor has its own ways to reject an input.
+            raise RowError(f"vLLM refuses the row: {error}") from error
+        self._calls[request_id] = call
+
+    def step(self) -> list[Completion]:
+        return [self._complete(output) for output in self._engine.step() if output.finished]
+
+    def abandon(self) -> None:
+        if self._calls:
+            self._engine.abort_request(list(self._calls))
+
+    def _prompt(self, call: Call) -> dict[str, Any]:
+        if call.embeds is not None:
+            if not self._model.enable_prompt_embeds:
+                raise RowError("prompt_embeds are switched off: set +ar.options.enable_prompt_embeds=true")
+            return {"prompt_embeds": call.embeds.to(self._model.dtype)}
+        prompt: dict[str, Any] = {"prompt_token_ids": call.ids}
+        if call.images:
+            prompt["multi_modal_data"] = {"image": list(call.images)}
+        if call.processor_kwargs:
+            prompt["mm_processor_kwargs"] = dict(call.processor_kwargs)
+        return prompt
+
+    def _params(self, call: Call, max_tokens: int) -> Any:
+        ours = {
+            "seed": call.seed,
+            "max_tokens": max_tokens,
+            "stop_token_ids": sorted(call.stop_ids),
+            "stop": list(call.stop),
+            "detokenize": bool(call.stop),  # Otherwise the reply is decoded once, when it is whole.
+            "logprob_token_ids": list(call.weigh) or None,
+            "structured_outputs": StructuredOutputsParams(json=call.json_schema)
+            if call.json_schema
+            else None,
+        }
+        return SamplingParams(**self._sampling | ours)
+
+    def _complete(self, output: Any) -> Completion:
+        call = self._calls.pop(output.request_id)
+        (reply,) = output.outputs
+        if reply.finish_reason not in ("stop", "length", "repetition"):
+            return Completion(call, error=f"vLLM gave up on the row: {reply.finish_reason}")
+        scores = [reply.logprobs[0][token].logprob for token in call.weigh]
+        prompt_tokens = len(output.prompt_token_ids if call.embeds is None else call.embeds)
+        return Completion(call, list(reply.token_ids), reply.finish_reason != "stop", prompt_tokens, scores)

@@ -1,0 +1,96 @@
+"""The transformers engine writes what `generate` writes for each row alone, whatever the architecture."""
+
+from dataclasses import replace
+
+import pytest
+
+from pipelines.engines.transformers import KIND
+from tests.ar import tiny
+
+SLIDING = {"sliding_window": 6, "layer_types": ["sliding_attention", "full_attention"]}
+LINEAR = {
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 8,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 2,
+}
+
+
+def assert_parity(folder, requests, fast, modality="text2text", library_settings=None, **ar):
+    library = tiny.Library(folder)
+    expected = [library.text(request, **library_settings or {}) for request in requests]
+    assert len(set(expected)) > len(expected) / 3, "the model should be sensitive to its prompt"
+    engine = KIND.load(tiny.task(folder, modality))
+    assert (engine.packed is not None) == fast
+    for batch_size in 1, 8:
+        results = tiny.run(engine, tiny.task(folder, modality, batch_size=batch_size, **ar), requests)
+        assert [result.error or result.text for result in results] == expected
+
+
+@pytest.mark.parametrize(
+    ("kind", "config", "fast"),
+    [
+        ("llama", {}, True),
+        ("mistral", {"sliding_window": 6}, True),
+        ("gemma3_text", SLIDING | {"tie_word_embeddings": False}, True),
+        ("gpt2", {"tie_word_embeddings": False}, True),
+        ("gemma2", SLIDING | {"tie_word_embeddings": False}, False),
+        ("qwen3_5_text", LINEAR | {"layer_types": ["linear_attention", "full_attention"]}, False),
+        (
+            "t5",
+            {"d_ff": 64, "num_decoder_layers": 2, "decoder_start_token_id": 0, "initializer_factor": 4.0},
+            False,
+        ),
+    ],
+)
+def test_greedy_text_equals_generate(tmp_path, kind, config, fast):
+    folder = tiny.text_model(tmp_path, kind, None if kind in ("gpt2", "t5") else tiny.CHATML, **config)
+    assert_parity(folder, tiny.requests(10), fast)
+
+
+@pytest.mark.parametrize(
+    "generation",
+    [
+        {"do_sample": True, "temperature": 0.7, "top_p": 0.8, "top_k": 20, "repetition_penalty": 1.5},
+        {"do_sample": True, "min_p": 0.2, "no_repeat_ngram_size": 1, "min_new_tokens": 5},
+    ],
+)
+def test_the_checkpoints_sampling_equals_generate_under_the_rows_seed(tmp_path, generation):
+    assert_parity(tiny.text_model(tmp_path, generation=generation), tiny.requests(10), True)
+
+
+def test_the_users_sampling_beats_a_greedy_checkpoint_on_the_general_path(tmp_path):
+    folder = tiny.text_model(tmp_path, "bloom", tie_word_embeddings=False)
+    settings = {"do_sample": True, "top_p": 0.9, "repetition_penalty": 2.0}
+    options = {"sampling": {"repetition_penalty": 2.0}}
+    assert_parity(folder, tiny.requests(8), False, library_settings=settings, top_p=0.9, options=options)
+
+
+@pytest.mark.parametrize(
+    "kind",
+    [
+        "idefics3",
+        *(pytest.param(kind, marks=pytest.mark.slow) for kind in ("llava", "gemma3")),
+        *(
+            pytest.param(kind, marks=pytest.mark.vision)
+            for kind in ("qwen3_vl", "qwen3_vl_moe", "qwen2_vl", "qwen2_5_vl", "qwen3_5", "hunyuan_vl")
+        ),
+    ],
+)
+def test_answers_about_none_one_and_several_images_equal_generate(tmp_path, kind):
+    assert_parity(tiny.vision_model(tmp_path, kind), tiny.picture_requests(), kind != "qwen3_5", "img2text")
+
+
+def test_a_prompt_read_over_several_steps_equals_generate(tmp_path):
+    requests = tiny.requests(4)
+    requests[1:3] = [replace(each, prompt="z" * 1100 + each.prompt) for each in requests[1:3]]
+    assert_parity(tiny.text_model(tmp_path, max_position_embeddings=2048), requests, True)
+
+
+@pytest.mark.slow
+def test_a_real_chat_model_equals_generate():
+    prompts = ["What is the capital of France?", "Count to five.", "写一首诗", "Name a colour."]
+    requests = [
+        replace(request, prompt=prompt) for request, prompt in zip(tiny.requests(4), prompts, strict=True)
+    ]
+    assert_parity("HuggingFaceTB/SmolLM2-135M-Instruct", requests, True)
