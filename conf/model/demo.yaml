@@ -1,0 +1,22 @@
+description: The bundled model, which draws coloured shapes, with SmolLM2 or SmolVLM for text.
+notice: >-
+  The demo model draws only coloured shapes, as in "two red stars on the left": one to three circles, squares,
+  triangles, stars or crosses, in red, orange, yellow, green, blue, purple, pink or white, at the left, right,
+  top, bottom or centre. It ignores every other word.
+ar:
+  model: HuggingFaceTB/SmolLM2-135M-Instruct
+  max_tokens: 64
+dit:
+  model: ${package:pipelines/demo/model}
+  engine: diffusers
+  steps: 10
+  guidance: 2.0
+modalities:
+  img2img:
+    ar:
+      model: HuggingFaceTB/SmolVLM-256M-Instruct
+    dit:
+      strength: 0.7
+  img2text:
+    ar:
+      model: HuggingFaceTB/SmolVLM-256M-Instruct
