@@ -1,11 +1,13 @@
 """`dry_run=true`: what a job would read and ask, with no weights loaded and nothing written."""
 
+import sys
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from jobs.plan.drafts import Draft
 from jobs.reader.rows import Row
+from jobs.repeated_ids import describe_repeats
 from jobs.store.schema import cause_of
 from jobs.workers.requests import build_request, earlier_thought, image_refs, load_images, seed_for
 from pipelines.engines import is_installed
@@ -25,13 +27,14 @@ class Survey:
         self.examples.setdefault(cause_of(problem), f"{row.place}: {problem.partition(':')[2].strip()}")
 
 
+def _rows(draft: Draft) -> Iterator[Row]:
+    return draft.input.source.read([range(min(draft.input.count(), draft.job.data.limit or sys.maxsize))])
+
+
 def _survey(draft: Draft) -> Survey:
-    survey, ids = Survey(), set()
-    for row in draft.input.source.read([range(min(draft.input.count(), draft.job.data.limit or 2**63))]):
+    survey = Survey()
+    for row in _rows(draft):
         survey.rows += 1
-        if row.id in ids:
-            survey.note(f"duplicate id: {row.id}", row)
-        ids.add(row.id)
         if problem := row.error or next(filter(None, (ref.problem() for ref in image_refs(row, 0))), None):
             survey.note(problem, row)
         elif survey.first_good is None:
@@ -59,6 +62,8 @@ def _describe_input(draft: Draft, survey: Survey) -> Iterator[str]:
     yield from (f"  {role}: {column}" for role, column in draft.input.source.columns.items())
     for cause, count in survey.problems.most_common():
         yield f"  {count:,} x {cause}, first at {survey.examples[cause]}"
+    if draft.input.has_ids and (repeats := describe_repeats(lambda: (row.id for row in _rows(draft)))):
+        yield f"  {repeats}"
 
 
 def _describe_job(draft: Draft, rows: int) -> Iterator[str]:

@@ -9,8 +9,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from jobs.plan.drafts import Draft, draft_all
-from jobs.plan.plan import Plan, agree, open_plan
+from jobs.plan.joining import agree, open_plan
+from jobs.plan.plan import Plan
 from jobs.plan.points import Invocation
+from jobs.repeated_ids import describe_repeats
+from jobs.store import Run
 from jobs.store.presence import mark_failed
 from jobs.summary import Status, describe, duration
 from jobs.workers import slurm
@@ -85,6 +88,9 @@ def _run_here(invocation: Invocation, root: Path, drafts: Sequence[Draft]) -> La
             with suppress(OSError):
                 mark_failed(status.run.directory)
 
+    if outcome.generated and drafts[0].input.has_ids and statuses[0].progress.complete:
+        _warn_of_repeated_ids(statuses[0].run)
+
     failures = [*refusals, *outcome.failures.values()]
     errors = [f"{f.directory.name}: {f.message}" if invocation.sweep else f.message for f in failures]
     for error in errors:
@@ -118,6 +124,13 @@ def _open_plans(
     if invocation.sweep:
         (root / ".work" / "sweep").mkdir(parents=True, exist_ok=True)
     return plans, refusals
+
+
+def _warn_of_repeated_ids(run: Run) -> None:
+    if repeats := describe_repeats(
+        lambda: (r["id"] for r in run.records(["id", "sample"]) if not r["sample"])
+    ):
+        print(f"warning: {repeats}", file=sys.stderr)
 
 
 def _exit_code(statuses: Sequence[Status], failures: Sequence[Failure], outcome: Outcome) -> int:

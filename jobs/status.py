@@ -7,6 +7,7 @@ from pathlib import Path
 
 from jobs.cli import run_command
 from jobs.store import find_runs
+from jobs.store.files import names_in
 from jobs.summary import Status, as_json, describe, duration
 
 
@@ -16,6 +17,11 @@ def main(arguments: Sequence[str]) -> int:
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     options = parser.parse_args(arguments)
 
+    if names_in(options.directory / ".work") == ["logs"] and not names_in(options.directory):
+        logs = options.directory / ".work" / "logs"
+        waiting = f"Submitted, but no worker has begun. See squeue, and the logs in {logs}"
+        print(json.dumps({"done": 0, "complete": False, "started": False}) if options.json else waiting)
+        return 0
     statuses = [Status.of(run) for run in find_runs(options.directory)]
     is_sweep = statuses[0].run.directory != options.directory
     totals = as_json(statuses)

@@ -1,5 +1,6 @@
 """Which stages a job has, which engines run them, and what feeds what."""
 
+import gc
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, fields, replace
 
@@ -57,7 +58,11 @@ class Engines:
         for step in steps:
             if step.weights not in self._loaded:
                 require_installed(step.engine)
-                self._loaded[step.weights] = step.kind.load(step.task)
+                gc.disable()  # Importing a model library makes millions of objects, and no garbage.
+                try:
+                    self._loaded[step.weights] = step.kind.load(step.task)
+                finally:
+                    gc.enable()
 
     def stream(self, steps: Sequence[Step], requests: Iterable[Request]) -> Iterator[Result]:
         if len(steps) == 2:

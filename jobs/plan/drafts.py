@@ -24,6 +24,10 @@ class Input:
         self.digest = source.digest()
         self._rows: int | None = None
 
+    @property
+    def has_ids(self) -> bool:
+        return self.source.columns.get("id") != "(row number)"
+
     def count(self) -> int:
         if self._rows is None:
             self._rows = self.source.count()

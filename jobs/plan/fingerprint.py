@@ -42,6 +42,7 @@ def _stage_settings(name: str, stage: StageSettings) -> dict[str, Any]:
         # A folder is known by what it holds, wherever it was copied to.
         settings |= {"model": Path(stage.model).name, "files": _digest(stage.model)}
     if loras := settings.get("lora"):
+        loras = [os.path.expanduser(lora) for lora in loras]
         paths = [lora if os.path.exists(lora) else lora.rpartition(":")[0] for lora in loras]
         settings["lora_files"] = [_digest(path) for path in paths if os.path.exists(path)]
     return settings

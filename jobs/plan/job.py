@@ -41,7 +41,7 @@ class Job:
 
 def flatten(sections: dict[str, Any]) -> dict[str, Any]:
     """`{"ar": {"model": x}, "seed": 0}` as `{"ar.model": x, "seed": 0}`."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for name, value in sections.items():
         flat |= {f"{name}.{key}": v for key, v in value.items()} if isinstance(value, dict) else {name: value}
     return flat
@@ -103,7 +103,7 @@ def _preset_and_topology(config: Config, model: dict[str, Any]) -> tuple[Preset,
         return preset, "ar"
     if config.topology in ("ar", "ar_dit") and not preset.sections:
         raise SettingsError(
-            f"bot_task={preset.bot_task} leaves the AR stage of topology={config.topology} nothing to write.\n"
+            f"bot_task={preset.bot_task} leaves topology={config.topology}'s AR stage nothing to write.\n"
             "Choose topology=dit, or a bot_task from: think, recaption, think_recaption."
         )
     return preset, config.topology or ("ar_dit" if preset.sections else "dit")

@@ -1,18 +1,20 @@
 """Reading `key=value` arguments: Hydra's grammar, except where it would damage a user's text."""
 
 import difflib
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, fields, is_dataclass
 from pathlib import Path
 from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import ChoiceSweep, Override, QuotedString, Transformer
+from hydra.core.override_parser.types import ChoiceSweep, Override, QuotedString
 from hydra.errors import HydraException
 
 from jobs.plan.config import Config, group_choices
 from prompt_utils.errors import SettingsError
 
+MAX_POINTS = 10_000
 GROUPS = ("modality", "bot_task", "topology", "model", "platform")
 # Whatever follows the first `=` is the value: no quotes, commas or `${...}` are interpreted.
 LITERAL_KEYS = ("prompt", "data.template", "ar.system_prompt", "ar.json_schema", "dit.negative_prompt")
@@ -80,35 +82,42 @@ def _group_choices(group: str, text: str, sweep: bool, config_dirs: Sequence[Pat
 
 
 def _values(key: str, text: str, sweep: bool) -> list[Assignment]:
-    def as_written(text: str) -> Assignment:
-        return Assignment(key, [text] if is_list else text, f"{key}={text}")
+    texts = _split_sweep(key, text) if sweep else [text]
+    return [Assignment(key, _value(key, text), f"{key}={text}") for text in texts]
 
-    is_list = KEY_TYPES.get(key) == list[str] | None
-    is_text = KEY_TYPES.get(key) in (str, str | None) or (is_list and not text.startswith("["))
-    parsed = _parse(text) if sweep or key not in LITERAL_KEYS else None
-    if parsed and parsed.is_sweep_override() and sweep and (key not in LITERAL_KEYS or _all_quoted(parsed)):
-        if not parsed.is_discrete_sweep():
-            raise SettingsError(f"{key}={text} is not a list of values. Use a,b,c or range(start,stop,step).")
-        if key in LITERAL_KEYS:
-            return [as_written(value) for value in parsed.sweep_iterator(Transformer.str)]
-        if is_text and not set(text) & set("'\"(["):
-            return [value for part in text.split(",") for value in _values(key, part.strip(), False)]
-        return [value for part in parsed.sweep_string_iterator() for value in _values(key, part, False)]
+
+def _split_sweep(key: str, text: str) -> list[str]:
+    parsed = _parse(text)
     if key in LITERAL_KEYS:
-        return [as_written(text)]
-    if parsed is None and sweep and "," in text and "[" not in text:
-        return [value for part in text.split(",") for value in _values(key, part, False)]
-    if parsed is None or parsed.is_sweep_override():
-        if is_text and not (parsed and key == "dit.size"):
-            return [as_written(text)]
+        # Literal text is swept only in the unmistakable form 'a','b'.
+        choices = sweep.list if parsed and isinstance(sweep := parsed.value(), ChoiceSweep) else []
+        quoted = [choice.text for choice in choices if isinstance(choice, QuotedString)]
+        return quoted if quoted and len(quoted) == len(choices) else [text]
+    if not set(text) & set("'\"([{\\"):
+        return [part.strip() for part in text.split(",")]
+    if parsed is None or not parsed.is_sweep_override():
+        return [text]
+    if not parsed.is_discrete_sweep():
+        raise SettingsError(f"{key}={text} is not a list of values. Use a,b,c or range(start,stop,step).")
+    return list(itertools.islice(parsed.sweep_string_iterator(), MAX_POINTS + 1))
+
+
+def _value(key: str, text: str) -> Any:
+    if key in LITERAL_KEYS:
+        return text
+    kind, parsed = KEY_TYPES.get(key), _parse(text)
+    is_text = kind in (str, str | None) or (kind == list[str] | None and not text.startswith("["))
+    if parsed and not parsed.is_sweep_override():
+        value = parsed.value()
+        if is_text and value is not None and not text.startswith(("'", '"')):
+            value = text  # Hydra would read 007 as 7.
+    elif is_text:
+        value = text  # Hydra's grammar has no room for Chinese, or for a comma in a path.
+    else:
         hint = "Add -m to sweep over several values." if parsed else 'Put text in quotes, as in ["a b"].'
         raise SettingsError(f"{key}={text} is not one value. {hint}")
-    value = parsed.value()
-    if is_text and value is not None and not isinstance(parsed._value, QuotedString):
-        return [as_written(text)]  # Hydra would read 007 as 7, and 2:00:00 is no number.
-    if isinstance(value, str | int) and KEY_TYPES.get(key) in (list[str] | None, list[int] | None):
-        value = [value]
-    return [Assignment(key, value, f"{key}={text}")]
+    is_list = kind in (list[str] | None, list[int] | None)
+    return [value] if is_list and isinstance(value, str | int) else value
 
 
 def _parse(text: str) -> Override | None:
@@ -116,8 +125,3 @@ def _parse(text: str) -> Override | None:
         return OverridesParser.create().parse_override(f"key={text}")
     except HydraException:
         return None
-
-
-def _all_quoted(parsed: Override) -> bool:
-    values = parsed.value()
-    return isinstance(values, ChoiceSweep) and all(isinstance(value, QuotedString) for value in values.list)

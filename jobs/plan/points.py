@@ -14,11 +14,9 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from jobs.plan.config import Config, compose_groups, explain
-from jobs.plan.overrides import GROUPS, LITERAL_KEYS, Assignment, parse_overrides
+from jobs.plan.overrides import GROUPS, LITERAL_KEYS, MAX_POINTS, Assignment, parse_overrides
 from pipelines.hardware import detect_platform
 from prompt_utils.errors import SettingsError
-
-MAX_POINTS = 10_000
 
 
 @dataclass(frozen=True)
@@ -51,8 +49,8 @@ class Point:
 def expand(invocation: Invocation) -> list[Point]:
     axes = parse_overrides(invocation.overrides, invocation.sweep, invocation.config_dirs)
     axes = [list({value.argument: value for value in axis}.values()) for axis in axes]
-    if not 0 < (size := math.prod(map(len, axes))) <= MAX_POINTS:
-        raise SettingsError(f"This sweep has {size:,} points. It must have from 1 to {MAX_POINTS:,}.")
+    if not 0 < math.prod(map(len, axes)) <= MAX_POINTS:
+        raise SettingsError(f"A sweep must have from 1 to {MAX_POINTS:,} points.")
     varied_keys = {axis[0].key for axis in axes if len(axis) > 1}
     detected = f"platform={detect_platform()}"
 

@@ -96,4 +96,5 @@ RULES: dict[str, Rule] = {
 def validate(settings: dict[str, Any]) -> None:
     for key, (accepts, wording) in RULES.items():
         if (value := settings.get(key)) is not None and not accepts(value):
-            raise SettingsError(f"{key}={value} is not valid. It must be {wording}.")
+            hint = " Add -m to sweep." if isinstance(value, str) and "," in value and "{" not in value else ""
+            raise SettingsError(f"{key}={value} is not valid. It must be {wording}.{hint}")

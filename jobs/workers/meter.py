@@ -54,7 +54,7 @@ class Meter:
             self.say(
                 tqdm.format_meter(
                     count,
-                    self._total,
+                    self._total or 0,
                     now - self._began,
                     ncols=0,
                     unit=" samples",

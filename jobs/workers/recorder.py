@@ -7,6 +7,8 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NamedTuple
 
+import pyarrow as pa
+
 from jobs.reader.rows import Row
 from jobs.store.images import encode_image, is_blank
 from jobs.store.schema import Record, to_batch
@@ -37,6 +39,7 @@ class Recorder:
         self._awaited: dict[Claim, int] = {}
         self._error: BaseException | None = None
         self._closing = threading.Lock()
+        pa.array([])  # The first call imports pandas, which would hold up the first results.
         self._writer = threading.Thread(target=self._write, daemon=True)
         self._writer.start()
 

@@ -78,7 +78,7 @@ class Shift:
             if self._task.dit and result.image is None and result.error is None:
                 result.error = "no image: the engine returned none"
             self._finish(ticket, with_thought(result, ticket.thought) if ticket.thought else result)
-        if self._in_flight or next(work, None):
+        if self._in_flight or any(work):
             raise JobError("The engine ended without a result for every request.")
 
     def _start(self, work: Iterable[tuple[Request, Ticket]]) -> Iterator[Request]:
@@ -148,6 +148,10 @@ class Shift:
         manifest = self._run.manifest
         data = DataSettings(**manifest.data)
         source = open_source(data, self._settings.get("prompt"), self._task.preset.takes_images)
+        if source.digest() != self._settings["data.contents"]:
+            raise SettingsError(
+                f"{data.path} has changed since the run began. Restore it, or start a new run."
+            )
         for row in source.read(itertools.chain([first], spans)):
             yield from (
                 (row, sample) for sample in range(manifest.samples) if (row.index, sample) in self._todo

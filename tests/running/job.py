@@ -1,0 +1,97 @@
+"""Driving `jobs.generate` with the quick engine, and checking what it leaves."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from typing import NamedTuple
+
+import pyarrow.parquet as pq
+import pytest
+
+from jobs import ROOT, generate, status
+from jobs.cli import run_command
+
+ENGINE = "tests.quick_engine.QuickEngine"
+TEXT = ("+modality=text2text", f"ar.engine={ENGINE}")
+IMAGE = ("+modality=text2img", f"ar.engine={ENGINE}", f"dit.engine={ENGINE}")
+
+
+class Ended(NamedTuple):
+    code: int
+    output: str
+
+
+def seed_of(row, sample):
+    """The documented formula, for seed=0."""
+    return (row * 0x9E3779B1 + sample * 0x85EBCA6B) % 2**31
+
+
+def wait_until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.02)
+
+
+class Job:
+    def __init__(self, folder, capsys):
+        self.folder, self.capsys = folder, capsys
+        self.input, self.out = folder / "prompts.jsonl", folder / "out"
+        self.processes = []
+
+    def write(self, prompts):
+        prompts = [f"prompt {row}" for row in range(prompts)] if isinstance(prompts, int) else prompts
+        self.input.write_text("".join(json.dumps({"prompt": prompt}) + "\n" for prompt in prompts))
+
+    def arguments(self, *overrides):
+        return [f"data.path={self.input}", f"output.dir={self.out}", *overrides]
+
+    def call(self, main, *arguments):
+        self.capsys.readouterr()
+        with pytest.raises(SystemExit) as exit:
+            run_command(main, [str(argument) for argument in arguments])
+        return Ended(exit.value.code, "".join(self.capsys.readouterr()))
+
+    def run(self, *overrides):
+        return self.call(generate.main, *self.arguments(*overrides))
+
+    def status(self):
+        return json.loads(self.call(status.main, self.out, "--json").output)
+
+    def start(self, *overrides, **environment):
+        process = subprocess.Popen(
+            [sys.executable, "-m", "jobs.generate", *self.arguments(*overrides)],
+            env={**os.environ, "PYTHONPATH": str(ROOT), **environment},
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+        )
+        self.processes.append(process)
+        return process
+
+    def rows(self, directory=None):
+        parts = sorted(((directory or self.out) / "data").glob("*"))
+        return [row for part in parts for row in pq.read_table(part).to_pylist()]
+
+    def trace(self, event):
+        path = self.folder / "trace"
+        lines = path.read_text().split("\n")[:-1] if path.exists() else []
+        return [entry for entry in map(json.loads, lines) if entry["event"] == event]
+
+    def requested(self, stage=None):
+        batches = (batch for batch in self.trace("batch") if stage in (None, batch["stage"]))
+        return [tuple(key) for batch in batches for key in batch["keys"]]
+
+    def snapshot(self):
+        return {path: (path.stat().st_mtime_ns, path.stat().st_size) for path in self.out.rglob("*")}
+
+    def assert_whole(self, rows, samples=1, failed=()):
+        """Each sample is there exactly once, with its seed and its own prompt's result."""
+        found = self.rows()
+        wanted = [(row, sample, seed_of(row, sample)) for row in range(rows) for sample in range(samples)]
+        assert [(row["row"], row["sample"], row["seed"]) for row in found] == wanted
+        assert {row["row"] for row in found if row["error"]} == set(failed)
+        for row in found:
+            assert row["error"] or row["image"] or row["text"].startswith(f"{row['prompt']}|{row['seed']}")

@@ -1,0 +1,151 @@
+import json
+import shutil
+
+import datasets
+import pytest
+
+from jobs import generate
+from tests.running.job import ENGINE, IMAGE, TEXT, seed_of
+
+
+@pytest.mark.parametrize("image_format", ["png", "webp", "jpeg"])
+def test_datasets_shows_the_pictures(job, image_format):
+    job.write(["a", "blank", "refuse", "d", "e"])
+    code, output = job.run(*IMAGE, "samples=2", f"output.image_format={image_format}")
+    assert code == 3
+    assert "2 x blank image" in output
+    assert "2 x refused" in output
+    job.assert_whole(5, 2, failed=[2])
+    shown = datasets.load_dataset(str(job.out), cache_dir=job.folder / "cache")["train"]
+    assert len(shown) == 10
+    assert (shown[0]["image"].format.lower(), shown[0]["image"].size) == (image_format, (8, 8))
+
+
+def test_bad_rows_fail_alone_and_only_they_are_retried(job, monkeypatch):
+    job.input.write_text(
+        '{"prompt": "a"}\n{"prompt": \n{"prompt": " "}\n{"prompt": "refuse"}\n{"prompt": "e"}\n'
+    )
+    assert job.run(*TEXT, "ar.batch_size=4").code == 3
+    job.assert_whole(5, failed=[1, 2, 3])
+    assert all(f"line {row['row'] + 1}" in row["error"] for row in job.rows() if row["error"])
+    assert job.status()["failed_by_cause"]["refused"] == 1
+
+    monkeypatch.setenv("ENGINE_MENDED", "1")
+    assert job.run(*TEXT).code == 3
+    job.assert_whole(5, failed=[1, 2])
+    assert job.requested() == [(0, 0), (3, 0), (4, 0), (3, 0)]
+
+
+@pytest.mark.parametrize("overrides", [TEXT, (*IMAGE, "bot_task=recaption")])
+def test_a_job_whose_first_rows_all_fail_stops(job, overrides):
+    job.write(["refuse"] * 2000)
+    code, output = job.run(*overrides)
+    assert code == 1
+    assert "refused: it asked for that" in output
+    assert job.status()["failed"] == 50
+
+
+def test_a_dead_engine_stops_the_job_and_blames_no_row(job):
+    job.write(["a", "b", "raise", "d"])
+    code, output = job.run(*TEXT)
+    assert code == 1
+    assert "the device fell off the bus" in output
+    assert [job.status()[count] for count in ("done", "failed", "missing")] == [2, 0, 2]
+
+
+def test_growing_generates_only_what_is_new_and_lowering_deletes_nothing(job):
+    job.write(12)
+    assert job.run(*IMAGE, "data.limit=6").code == 0
+    assert job.run(*IMAGE, "data.limit=3", "samples=3").code == 0
+    assert len(job.rows()) == 12
+    assert job.run(*IMAGE, "samples=3").code == 0
+    before = job.snapshot()
+    assert job.run(*IMAGE, "data.limit=2").code == 0
+    assert job.snapshot() == before
+    job.assert_whole(12, 3)
+    assert len(job.requested()) == 36
+    assert len(job.trace("load")) == 3
+
+
+def test_other_settings_or_an_edited_input_are_refused(job):
+    job.write(3)
+    assert job.run(*IMAGE, "dit.guidance=2").code == 0
+    before = job.snapshot()
+    code, output = job.run(*IMAGE, "dit.guidance=5")
+    assert code == 2
+    assert "dit.guidance: 2.0 in the run, 5.0 now" in output
+    assert job.run(*IMAGE, "dit.guidance=2", "dit.batch_size=2", "ar.temperature=1").code == 0
+    job.write(["prompt 0", "prompt 1", "prompt 9"])
+    code, output = job.run(*IMAGE, "dit.guidance=2")
+    assert code == 2
+    assert "data.path" in output
+    assert job.snapshot() == before
+
+
+def test_a_model_folder_is_known_by_its_files(job):
+    job.write(1)
+    model = job.folder / "weights"
+    model.mkdir()
+    (model / "model.safetensors").write_bytes(b"first")
+    assert job.run(*TEXT, f"ar.model={model}").code == 0
+    (model / "eval_results.json").write_text("{}")
+    assert job.run(*TEXT, f"ar.model={shutil.copytree(model, job.folder / 'copy' / 'weights')}").code == 0
+    (model / "model.safetensors").write_bytes(b"other")
+    assert job.run(*TEXT, f"ar.model={model}").code == 2
+
+
+def test_a_run_that_never_made_a_row_gives_way_to_mended_settings(job):
+    job.write(2)
+    code, output = job.run(*TEXT, "ar.model=unloadable")
+    assert code == 1
+    assert "these weights are damaged" in output
+    assert job.run(*TEXT, "ar.model=sound").code == 0
+    job.assert_whole(2)
+
+
+def test_nodes_of_any_platform_agree_on_the_default_directory(job):
+    job.write(1)
+    named = [
+        job.call(generate.main, *TEXT, f"data.path={job.input}", "dry_run=true", extra).output.split("Run: ")[
+            1
+        ]
+        for extra in ("platform=cpu", "platform=cuda", "samples=3", "seed=1")
+    ]
+    cpu, cuda, more_samples, other_seed = (text.splitlines()[0] for text in named)
+    assert cpu == cuda == more_samples != other_seed
+
+
+def test_later_workers_adopt_what_the_first_one_detected(job):
+    job.write(2)
+    assert job.run(*TEXT, "platform=cuda", "data.limit=1").code == 0
+    assert job.run(*TEXT).code == 0
+    assert "ar.dtype" not in json.loads((job.out / "run.json").read_text())["settings"]
+
+
+def test_thinking_then_drawing_equals_one_job(job):
+    job.write(3)
+    thoughts, drawn = job.folder / "thoughts", job.folder / "drawn"
+    assert job.run(*IMAGE, "bot_task=recaption", "samples=2").code == 0
+    assert (
+        job.run(*IMAGE, "bot_task=recaption", "samples=2", "topology=ar", f"output.dir={thoughts}").code == 0
+    )
+    assert job.run(*IMAGE, "topology=dit", f"data.path={thoughts}", f"output.dir={drawn}").code == 0
+    assert not any(row["image"] for row in job.rows(thoughts))
+    assert job.rows()[3]["recaption"] == f"prompt 1, seen by {seed_of(1, 1)}"
+    assert job.rows(drawn) == job.rows()
+
+
+def test_duplicate_ids_are_reported_and_run(job):
+    job.input.write_text("".join(json.dumps({"id": id, "prompt": "p"}) + "\n" for id in "aba"))
+    for extra in ("dry_run=true", "dry_run=false"):
+        assert "1 x duplicate id, such as 'a'" in job.run(*TEXT, extra).output
+    assert [row["id"] for row in job.rows()] == ["a", "b", "a"]
+
+
+def test_dry_run_surveys_the_input_and_writes_nothing(job):
+    job.input.write_text('{"question": "What is it?", "image": "gone.png"}\n')
+    code, output = job.run("modality=img2text", f"ar.engine={ENGINE}", "dry_run=true", "platform=npu")
+    assert code == 0
+    for expected in ("rows: 1", "question", "gone.png", "topology: ar"):
+        assert expected in output
+    assert list(job.folder.iterdir()) == [job.input]
