@@ -163,6 +163,6 @@ def _closing_lines(root: Path, statuses: Sequence[Status], outcome: Outcome, exi
     lines.append(f"Results: {place}")
     if any(status.progress.done for status in statuses):
         lines.append(f"Look at them: python -m jobs.report {shlex.quote(place)} --to report")
-        if statuses[0].run.directory == root:
+        if statuses[0].run.directory == root and statuses[0].progress.complete:
             lines.append(f"Or in Python: datasets.load_dataset({place!r})")
     return lines

@@ -83,7 +83,8 @@ class Engines:
                 thinking[request.key] = request
                 yield request
 
-        def to_draw(thoughts: Iterator[Result]) -> Iterator[Request]:
+        def to_draw() -> Iterator[Request]:
+            nonlocal exhausted
             for thought in thoughts:
                 request = thinking.pop(thought.key)
                 if thought.error is None:
@@ -92,16 +93,21 @@ class Engines:
                 else:
                     failed.append(thought)
                     if len(failed) >= drawer.task.window:
-                        return  # Let the failures out: if all rows fail, the job must hear of it.
+                        return  # Nothing is being drawn, and the job must hear of it if all rows fail.
+            exhausted = True
 
-        thoughts = iter(self.stream([thinker], to_think()))
-        while True:
-            for drawn in self.stream([drawer], to_draw(thoughts)):
+        def failures() -> Iterator[Result]:
+            while failed:
+                yield failed.pop(0)
+
+        thoughts, exhausted = iter(self.stream([thinker], to_think())), False
+        while not exhausted:
+            for drawn in self.stream([drawer], to_draw()):
                 yield with_thought(drawn, drawing.pop(drawn.key))
-            yield from failed
-            if len(failed) < drawer.task.window:
-                return
-            failed.clear()
+                yield from failures()
+            yield from failures()
+            if drawing:
+                return  # The engine has dropped requests, which the job will notice.
 
 
 def after_thinking(request: Request, thought: Result) -> Request:
