@@ -43,8 +43,8 @@ class RowBuilder:
     def _id(self, index: int, record: Record) -> str:
         if record.key is not None and not self.data.id_column:
             return record.key
-        if not self.roles.id:
-            return str(index)
+        if len(self.roles.id) == 1:
+            return cell_text(record, self.roles.id[0]) or str(index)
         parts = [cell_text(record, column) or "" for column in self.roles.id]
         return "/".join(parts) if any(parts) else str(index)
 

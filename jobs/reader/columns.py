@@ -122,7 +122,9 @@ def choose_roles(
                 f"data.template, or give every row the same with prompt=. {listing}"
             )
 
-    ids = [named("id_column", name) for name in data.id_column or ()] or [found("id", ID_NAMES)]
+    ids = [named("id_column", name) for name in data.id_column or ()]
+    if not ids and (best := found("id", ID_NAMES)):
+        ids = [best]
     images = [named("image_column", name) for name in data.image_column or ()]
     if takes_images and not images:
         numbered = [column for column in columns if re.fullmatch(r"image_?\d+", normalise(column))]
@@ -130,9 +132,7 @@ def choose_roles(
         images = [best] if best else numbered
     asked = {role: getattr(data, f"{role}_column") for role in VALUE_ROLES}
     values = {role: named(f"{role}_column", name) for role, name in asked.items() if name is not None}
-    return Roles(
-        prompt, template, messages, [name for name in ids if name], images if takes_images else [], values
-    )
+    return Roles(prompt, template, messages, ids, images if takes_images else [], values)
 
 
 def listed(columns: Sequence[str]) -> str:

@@ -37,7 +37,7 @@ class Row:
     images: Sequence[ImageRef] = ()
     messages: Sequence[Mapping[str, Any]] | None = None
     seed: int | None = None
-    overrides: Overrides = Overrides()
+    overrides: Overrides = Overrides()  # noqa: RUF009  It is frozen.
     rich_inputs: Mapping[str, Any] = field(default_factory=dict)
     earlier: Sequence[EarlierSample] = ()
     error: str | None = None  # `cause: detail`. A bad row keeps its index and is stored as failed.

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 from typing import Any, NoReturn
@@ -20,6 +21,7 @@ ROW_KEYS = {("prompt", '"'), ("messages", "["), ("body", "{")}  # With the first
 
 Entry = tuple[int, Any, str, str | None]  # The line, the value, its text and its key.
 
+_COMMA = re.compile(r"[ \t\r\n]*,[ \t\r\n]*+(?=[^\]])")
 _NOT_SPACE = re.compile(r"[^ \t\r\n]")
 
 
@@ -134,7 +136,21 @@ class _Scanner:
                     return entry
 
     def items(self) -> Iterator[Entry]:
-        return ((*self.value(), None) for _ in self._between("[", "]"))
+        for _ in self._between("[", "]"):
+            yield from self._items_at_hand()
+            yield *self.value(), None
+
+    def _items_at_hand(self) -> Iterator[Entry]:
+        """The quick way through items that lie whole in the text, and have another after them."""
+        text = self._text
+        with suppress(ValueError, RecursionError):  # `value` meets it again, and knows what to do.
+            while True:
+                value, end = decode_value(text, start := self._at)
+                if not (comma := _COMMA.match(text, end)):
+                    return
+                yield self._line, value, text[start:end], None
+                self._at = comma.end()
+                self._line += text.count("\n", start, self._at)
 
     def members(self) -> Iterator[str]:
         """The caller takes or skips each key's value."""
