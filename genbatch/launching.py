@@ -1,0 +1,47 @@
+"""Starting a job from the overrides that its command line would take."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from genbatch.results import Run, StrPath, Sweep, open_run, open_sweep
+from jobs.launch import launch
+from jobs.plan.points import Invocation, expand
+from prompt_utils.errors import SettingsError
+
+
+class JobFailed(RuntimeError):
+    """A job ended early. Its finished rows are in `directory`, and the same call resumes it."""
+
+    def __init__(self, message: str, directory: Path) -> None:
+        super().__init__(message)
+        self.directory = directory
+
+
+def generate(*overrides: str, config_dirs: Sequence[StrPath] = ()) -> Run:
+    """Run or resume a job, and wait for it. Failed rows raise nothing: see `Run.progress`."""
+    return open_run(_launch(overrides, config_dirs, is_sweep=False))
+
+
+def sweep(*overrides: str, config_dirs: Sequence[StrPath] = ()) -> Sweep:
+    """The same with `-m`: one run for each combination of comma-separated values."""
+    return open_sweep(_launch(overrides, config_dirs, is_sweep=True))
+
+
+def _launch(overrides: Sequence[str], config_dirs: Sequence[StrPath], *, is_sweep: bool) -> Path:
+    if not all(isinstance(override, str) for override in overrides):
+        raise TypeError(
+            'Pass each override as its own string, as in generate("modality=text2img", "samples=4").'
+        )
+    invocation = Invocation(list(overrides), is_sweep, [Path(folder).resolve() for folder in config_dirs])
+    config = expand(invocation)[0].config
+    if config.dry_run or config.launcher != "local":
+        raise SettingsError("dry_run and launcher=slurm leave no results to return. Use `genbatch generate`.")
+    launched = launch(invocation)
+    message = "\n".join(launched.errors) or "The job did not finish."
+    if launched.exit_code > 128:
+        raise KeyboardInterrupt
+    if launched.exit_code == 2:
+        raise SettingsError(message)
+    if launched.exit_code == 1:
+        raise JobFailed(message, launched.directory)
+    return launched.directory

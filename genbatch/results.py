@@ -1,0 +1,171 @@
+"""Runs and sweeps on disk, finished or not. Every call reads what is there at that moment."""
+
+import os
+import warnings
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import pyarrow as pa
+
+from jobs import store
+from jobs.evaluation.export.write import export
+from jobs.evaluation.inputs import Inputs
+from jobs.evaluation.points import Point, find_points
+from jobs.evaluation.records import LIGHT_COLUMNS, PUBLIC_COLUMNS, as_row
+from jobs.evaluation.report.build import write_report
+from jobs.evaluation.scoring.function import ScoreFunction
+from jobs.evaluation.scoring.scores import ScoreOptions, score_points
+from jobs.evaluation.scoring.sheet import read_marks, stored_metrics
+from jobs.store.files import unique_name
+from pipelines.contract import Key
+
+if TYPE_CHECKING:
+    import datasets
+    import pandas
+
+StrPath = str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class _Results:
+    """What can be done to a run and to a sweep alike."""
+
+    directory: Path
+
+    def score(
+        self,
+        scorer: str | ScoreFunction,
+        *overrides: str,
+        reference: str | None = None,
+        by: str | Sequence[str] = (),
+        name: str | None = None,
+        lower_is_better: bool = False,
+        again: bool = False,
+    ) -> "pandas.DataFrame":
+        """As `jobs.score`, and `scorer` may be a function. Returns a line for each point and `by` value."""
+        import pandas
+
+        options = ScoreOptions(
+            reference=reference,
+            by=[by] if isinstance(by, str) else by,
+            name=name,
+            lower_is_better=lower_is_better,
+            again=again,
+            overrides=overrides,
+        )
+        scores = score_points(find_points([self.directory]), scorer, options)
+        if scores.first_error:
+            warnings.warn(
+                f"{scores.errors.total():,} samples have no score: {scores.first_error}", stacklevel=2
+            )
+        return pandas.DataFrame([_settings_of(line.point) | line.as_json() for line in scores.lines])
+
+    def report(self, to: StrPath, *, limit: int | None = None) -> Path:
+        """As `jobs.report`. Returns the page."""
+        write_report(find_points([self.directory]), Path(to), limit)
+        return Path(to).expanduser() / "index.html"
+
+    def export(self, layout: str, to: StrPath, *, samples: int | None = None, partial: bool = False) -> Path:
+        """As `jobs.export`. Returns `to`."""
+        print(*export(self.directory, layout, Path(to), samples=samples, partial=partial), sep="\n")
+        return Path(to).expanduser()
+
+
+class Run(_Results):
+    """Iterating gives each sample as a dict, in input order, with one chunk in memory."""
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """All that shaped the results, by dotted key."""
+        return self._stored().manifest.settings
+
+    @property
+    def progress(self) -> store.Progress:
+        return self._stored().progress()
+
+    def __len__(self) -> int:
+        progress = self.progress
+        return progress.done + progress.failed
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        run = self._stored()
+        inputs, scores = Inputs(run), _scores(run)
+        for record in run.records(PUBLIC_COLUMNS):
+            key = record["row"], record["sample"]
+            yield as_row(record, inputs) | {"scores": {name: each.get(key) for name, each in scores.items()}}
+
+    def to_pandas(self) -> "pandas.DataFrame":
+        """Every column but `image`, and a `score.NAME` column for each stored score."""
+        return self._table(LIGHT_COLUMNS).to_pandas()
+
+    def to_dataset(self) -> "datasets.Dataset":
+        """Every column, and the scores, in memory. `datasets.load_dataset` suits a large run better."""
+        import datasets
+
+        return datasets.Dataset(self._table(PUBLIC_COLUMNS), fingerprint=unique_name())
+
+    def _stored(self) -> store.Run:
+        return store.Run.open(self.directory)
+
+    def _table(self, columns: Sequence[str]) -> pa.Table:
+        run = self._stored()
+        table = pa.concat_tables(run.chunk_table(chunk, columns) for chunk in run.chunks)
+        keys = list(zip(table["row"].to_pylist(), table["sample"].to_pylist(), strict=True))
+        for name, scores in _scores(run).items():
+            table = table.append_column(f"score.{name}", pa.array(map(scores.get, keys), pa.float64()))
+        return table
+
+
+class Sweep(_Results):
+    """Iterating gives its runs, in the order of their settings."""
+
+    def __iter__(self) -> Iterator[Run]:
+        return (Run(point.run.directory) for point in find_points([self.directory]))
+
+    def __len__(self) -> int:
+        return len(store.find_runs(self.directory))
+
+    @property
+    def points(self) -> dict[str, Run]:
+        """By label, such as `dit.guidance=3 dit.steps=8`."""
+        return {point.label: Run(point.run.directory) for point in find_points([self.directory])}
+
+    def to_pandas(self) -> "pandas.DataFrame":
+        """All the runs' tables, with a column for each setting that varies."""
+        import pandas
+
+        frames = (
+            Run(point.run.directory).to_pandas().assign(point=point.label, **_settings_of(point))
+            for point in find_points([self.directory])
+        )
+        return pandas.concat(frames, ignore_index=True)
+
+
+def open_run(directory: StrPath) -> Run:
+    return Run(store.Run.open(Path(directory).expanduser().resolve()).directory)
+
+
+def open_sweep(directory: StrPath) -> Sweep:
+    directory = Path(directory).expanduser().resolve()
+    store.find_runs(directory)
+    return Sweep(directory)
+
+
+def _scores(run: store.Run) -> dict[str, dict[Key, float | None]]:
+    return {
+        metric.name: {key: mark.score for key, mark in read_marks(run, metric.identity).items()}
+        for metric in stored_metrics(run)
+        if not metric.is_outdated
+    }
+
+
+def _settings_of(point: Point) -> dict[str, Any]:
+    """With their real types. A sample's own `seed` and `prompt` keep those column names."""
+    settings = point.run.manifest.settings
+    return {
+        f"job.{key}" if key in PUBLIC_COLUMNS else key: value if isinstance(value, int | float) else text
+        for key, text in point.varied.items()
+        for value in [settings.get(key)]
+    }

@@ -1,0 +1,1 @@
+"""What happens to finished runs: scoring, the report page and exports."""

@@ -1,0 +1,1 @@
+"""Writing runs in the layouts that benchmark scorers and data loaders read."""

@@ -1,0 +1,142 @@
+"""The folders that benchmarks' own scorers read. Most of them misread a wrong one without a word."""
+
+import hashlib
+import json
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from PIL import Image
+
+from jobs.evaluation.export.layout import Layout, as_png, file_name, write_new
+from jobs.evaluation.inputs import Inputs
+from jobs.evaluation.records import Record, by_row, open_image
+from jobs.store import Run
+from jobs.store.images import encode_image
+from prompt_utils.errors import RowError
+
+COMPBENCH_SAMPLES = 10
+
+
+def _write_pngs(place: Callable[[Run, Record], str], run: Run, records: Iterator[Record], to: Path) -> None:
+    for record in records:
+        write_new(to / place(run, record), as_png(record))
+
+
+def _geneval_place(run: Run, record: Record) -> str:
+    metadata = _without_nulls(json.loads(record["source"]))
+    if lacking := [key for key in ("tag", "prompt", "include") if key not in metadata]:
+        raise RowError(f"GenEval needs {', '.join(lacking)} in the input row")
+    for objects in (metadata["include"], metadata.get("exclude", [])):
+        if not isinstance(objects, list) or not all(isinstance(each, dict) for each in objects):
+            raise RowError("include and exclude must be lists of objects, as in GenEval's own JSONL file")
+    for each in metadata["include"]:
+        match each.get("position"):
+            case None | [str(), int()]:
+                pass
+            case position:
+                raise RowError(f"position must be a relation and an integer, not {position!r}")
+    return f"{record['row']:05d}/samples/{record['sample']:04d}.png"
+
+
+def _without_nulls(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    return [_without_nulls(item) for item in value] if isinstance(value, list) else value
+
+
+def _write_geneval(run: Run, records: Iterator[Record], to: Path) -> None:
+    for samples in by_row(records):
+        _write_pngs(_geneval_place, run, iter(samples), to)
+        # The scorer tests whether keys exist, and a Parquet copy of the prompts has nulls for absent ones.
+        metadata = json.dumps(_without_nulls(json.loads(samples[0]["source"])))
+        write_new(to / f"{samples[0]['row']:05d}" / "metadata.jsonl", f"{metadata}\n".encode())
+
+
+def _dpg_place(run: Run, record: Record) -> str:
+    return file_name(record["id"], ".png", forbidden=".")  # The scorer's key ends at the first dot.
+
+
+def _write_dpg(run: Run, records: Iterator[Record], to: Path) -> str:
+    count, side = run.manifest.samples, 0
+    for samples in by_row(records):
+        side = samples[0]["width"]
+        write_new(
+            to / _dpg_place(run, samples[0]), as_png(samples[0]) if count == 1 else _grid(samples, side)
+        )
+    return f"Score it with --resolution {side} --pic-num {count}: other values give a wrong score."
+
+
+def _grid(samples: list[Record], side: int) -> bytes:
+    grid = Image.new("RGB", (2 * side, 2 * side))
+    for number, record in enumerate(samples):
+        grid.paste(open_image(record), (number % 2 * side, number // 2 * side))
+    return encode_image(grid, "png")
+
+
+def _compbench_place(run: Run, record: Record) -> str:
+    # The scorer takes the prompt from the name, so it must be the benchmark's and not a template's.
+    original = json.loads(record["source"]).get("prompt")
+    counter = record["row"] * run.manifest.samples + record["sample"]
+    prompt = original if isinstance(original, str) else record["prompt"]
+    return "samples/" + file_name(prompt, f"_{counter:06d}.png", forbidden="_")
+
+
+def _write_compbench(run: Run, records: Iterator[Record], to: Path) -> str | None:
+    _write_pngs(_compbench_place, run, records, to)
+    if run.manifest.samples != COMPBENCH_SAMPLES:
+        return f"Do not run the 3-in-1 scorer on it: that one assumes {COMPBENCH_SAMPLES} images a prompt."
+    return None
+
+
+def _wise_place(run: Run, record: Record) -> str:
+    number = str(json.loads(record["source"]).get("prompt_id"))
+    if not (number.isascii() and number.isdecimal()):
+        raise RowError(f"WISE needs a whole number as the input row's prompt_id, not {number:.40}")
+    return file_name(number.lstrip("0") or "0", ".png")
+
+
+def _write_wise(run: Run, records: Iterator[Record], to: Path) -> None:
+    _write_pngs(_wise_place, run, records, to)
+    # WISE and WISE_Verified use the same names for different prompts.
+    path = Path(run.manifest.data["path"])
+    origin = {"name": path.name, "genbatch_digest": run.manifest.settings["data.contents"]}
+    if path.is_file() and Inputs(run).source:
+        with path.open("rb") as file:
+            origin["sha256"] = hashlib.file_digest(file, "sha256").hexdigest()
+    write_new(to / "prompt_file.json", json.dumps(origin, indent=2).encode())
+
+
+def _imgedit_place(run: Run, record: Record) -> str:
+    return file_name(record["id"], ".png")
+
+
+BENCHMARKS = {
+    "geneval": Layout(
+        summary="GenEval: 00000/metadata.jsonl and 00000/samples/0000.png",
+        write=_write_geneval,
+        place=_geneval_place,
+    ),
+    "dpg": Layout(
+        summary="DPG-Bench: ID.png, a 2x2 grid of four samples",
+        write=_write_dpg,
+        place=_dpg_place,
+        samples=(4, 1),
+        equal_squares=True,
+    ),
+    "compbench": Layout(
+        summary="T2I-CompBench: samples/PROMPT_000000.png, ten for each prompt",
+        write=_write_compbench,
+        place=_compbench_place,
+        samples=tuple(range(COMPBENCH_SAMPLES, 0, -1)),
+        allows_gaps=False,
+    ),
+    "wise": Layout(summary="WISE: PROMPT_ID.png", write=_write_wise, place=_wise_place, samples=(1,)),
+    "imgedit": Layout(
+        summary="ImgEdit: ID.png",
+        write=partial(_write_pngs, _imgedit_place),
+        place=_imgedit_place,
+        samples=(1,),
+    ),
+}

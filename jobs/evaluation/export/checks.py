@@ -1,0 +1,101 @@
+"""Everything that an export is refused for, found before a byte is written and without reading an image."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from itertools import islice
+
+from jobs.evaluation.export.layout import Layout
+from jobs.evaluation.inputs import draws
+from jobs.evaluation.records import Record, every_row
+from jobs.store import Run
+from prompt_utils.errors import RowError, SettingsError
+
+_LISTED = 20
+
+
+def checked(run: Run, name: str, layout: Layout, samples: int | None, *, partial: bool) -> Run:
+    """The run as it will be exported."""
+    if not layout.is_table and not draws(run):
+        raise SettingsError(f"{name} holds images, and {run.directory} drew none. Choose jsonl or parquet.")
+    run = _first_samples(run, name, layout, samples)
+    if partial and not layout.allows_gaps:
+        raise SettingsError(f"--partial does not apply to {name}, whose scorer finds images by position.")
+    if not partial:
+        advice = f"Finish it, or retry its failed rows, with:\n  {run.manifest.command}"
+        advice += "\nOr add --partial to export what there is." * layout.allows_gaps
+        _refuse(f"{run.directory} is incomplete:", _gaps(run, layout), advice)
+    if next(exported(run, layout, ["row", "error"]), None) is None:
+        raise SettingsError(f"{run.directory} has nothing to export yet.")
+    if layout.equal_squares:
+        advice = "Generate with a square dit.size, such as 1024x1024."
+        _refuse(f"{name} needs square images of one size:", _odd_sizes(run, layout), advice)
+    advice = "Mend those rows, choose other ids with data.id_column, or use a layout such as imagefolder."
+    _refuse(f"{run.directory} does not fit the {name} layout:", _misplaced(run, layout), advice)
+    return run
+
+
+def exported(run: Run, layout: Layout, columns: list[str]) -> Iterator[Record]:
+    for _, records in every_row(run, columns):
+        good = [record for record in records if layout.is_table or record["error"] is None]
+        if layout.samples is None or len(good) == run.manifest.samples:  # A grid cannot have a hole.
+            yield from good
+
+
+def _first_samples(run: Run, name: str, layout: Layout, samples: int | None) -> Run:
+    held = run.manifest.samples
+    if samples is None:
+        if layout.samples and held != (usual := layout.samples[0]):
+            advice = f"Add --samples {usual} to export the first of each prompt's samples."
+            if held < usual:
+                advice = f"Generate the rest by adding samples={usual} to its command."
+                advice += f" Or add --samples {held}, if you will tell the scorer." * (held in layout.samples)
+            raise SettingsError(f"{name} expects samples={usual}, and {run.directory} has {held}. {advice}")
+        return run
+    if not 1 <= samples <= held:
+        raise SettingsError(f"--samples must be from 1 to {held}, which is what {run.directory} has.")
+    if layout.samples and samples not in layout.samples:
+        raise SettingsError(f"For {name}, --samples must be one of: {', '.join(map(str, layout.samples))}.")
+    return replace(run, manifest=replace(run.manifest, samples=samples))
+
+
+def _refuse(headline: str, problems: Iterable[str], advice: str) -> None:
+    problems = iter(problems)
+    if listed := list(islice(problems, _LISTED)):
+        more = sum(1 for _ in problems)
+        lines = [f"  {line}" for line in listed + [f"and {more:,} more"] * bool(more)]
+        raise SettingsError("\n".join([headline, *lines, advice]))
+
+
+def _gaps(run: Run, layout: Layout) -> Iterator[str]:
+    for index, records in every_row(run, ["id", "row", "sample", "error"]):
+        if absent := run.manifest.samples - len(records):
+            yield f"row {index}: {absent} of {run.manifest.samples} samples missing"
+        for record in records:
+            if record["error"] is not None and not layout.is_table:
+                sample = f"row {index} (id {record['id']!r:.80}) sample {record['sample']}"
+                yield f"{sample}: {record['error']:.200}"
+
+
+def _odd_sizes(run: Run, layout: Layout) -> Iterator[str]:
+    side = None
+    for record in exported(run, layout, ["row", "sample", "error", "width", "height"]):
+        side = side or record["width"]
+        if (size := (record["width"], record["height"])) != (side, side):
+            yield f"row {record['row']} sample {record['sample']} is {size[0]}x{size[1]}, not {side}x{side}"
+
+
+def _misplaced(run: Run, layout: Layout) -> Iterator[str]:
+    if layout.place is None:
+        return
+    owners: dict[str, int] = {}
+    reported = None
+    for record in exported(run, layout, ["id", "row", "sample", "prompt", "source", "error"]):
+        if (row := record["row"]) == reported:
+            continue
+        try:
+            path = layout.place(run, record)
+            if owners.setdefault(path, row) != row:
+                raise RowError(f"{path!r} is also the name of row {owners[path]}")
+        except RowError as error:
+            reported = row
+            yield f"row {row}: {error}"

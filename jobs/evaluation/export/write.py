@@ -1,0 +1,61 @@
+"""Exporting a run, or each point of a sweep into a folder of its own: all of it or nothing."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from tqdm import tqdm
+
+from jobs.evaluation.destination import require_outside_runs, require_unused, staged
+from jobs.evaluation.export.benchmarks import BENCHMARKS
+from jobs.evaluation.export.checks import checked, exported
+from jobs.evaluation.export.general import GENERAL
+from jobs.evaluation.export.layout import Layout
+from jobs.evaluation.records import PUBLIC_COLUMNS, Record
+from jobs.store import Run, find_runs
+from prompt_utils.errors import SettingsError
+
+LAYOUTS = BENCHMARKS | GENERAL
+
+
+def export(
+    directory: Path, name: str, to: Path, *, samples: int | None = None, partial: bool = False
+) -> list[str]:
+    """Returns what the user should be told."""
+    if (layout := LAYOUTS.get(name)) is None:
+        raise SettingsError(f"{name} is not a layout. Choose from: {', '.join(LAYOUTS)}.")
+    runs, destination = find_runs(directory), to.expanduser().resolve()
+    places = [Path() if run.directory == directory else Path(run.directory.name) for run in runs]
+    require_outside_runs(destination)
+    require_unused(destination)
+    if name == "flat" and any(".zip" in str(destination / place) for place in places):
+        raise SettingsError("clean-fid takes any path with .zip in it for an archive. Choose another name.")
+    runs = [checked(run, name, layout, samples, partial=partial) for run in runs]
+
+    lines = []
+    with staged(destination) as folder:
+        for run, place in zip(runs, places, strict=True):
+            (folder / place).mkdir(exist_ok=True)
+            lines += _write(run, layout, folder / place, to / place)
+    return lines
+
+
+def _write(run: Run, layout: Layout, folder: Path, shown_as: Path) -> list[str]:
+    manifest = run.manifest
+    wanted, written, failed = manifest.rows * manifest.samples, 0, 0
+
+    def counted() -> Iterator[Record]:
+        nonlocal written, failed
+        records = exported(run, layout, PUBLIC_COLUMNS)
+        for record in tqdm(records, total=wanted, unit=" samples", leave=False, disable=None, delay=1):
+            written, failed = written + 1, failed + (record["error"] is not None)
+            yield record
+
+    advice = layout.write(run, counted(), folder)
+    notes = [
+        advice,
+        written < wanted and f"{wanted - written:,} are left out, as failed or missing.",
+        failed and f"{failed:,} of them failed, and hold an error instead of a result.",
+        manifest.rows < manifest.input_rows
+        and f"The run covers only {manifest.rows:,} of its input's {manifest.input_rows:,} rows.",
+    ]
+    return [f"Exported {written:,} samples to {shown_as}", *(f"  {note}" for note in notes if note)]

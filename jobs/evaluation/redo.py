@@ -1,0 +1,140 @@
+"""Generate one sample of a run again, from the same input row, thought, seed and model revision."""
+
+import argparse
+import json
+import os
+import shlex
+from collections.abc import Sequence
+from contextlib import closing
+from pathlib import Path
+
+from jobs.cli import run_command
+from jobs.evaluation.inputs import takes_images
+from jobs.evaluation.points import typed_settings
+from jobs.evaluation.records import Record, image_suffix
+from jobs.generate import parse_arguments
+from jobs.plan.drafts import draft_all
+from jobs.plan.joining import agree
+from jobs.plan.naming import OUTPUTS
+from jobs.reader.columns import VALUE_ROLES
+from jobs.store import Run
+from jobs.store.images import encode_image
+from jobs.workers.requests import build_request, earlier_thought, image_refs, load_images, seed_for
+from pipelines.contract import RICH_INPUTS, Result
+from pipelines.topology import Engines, steps_of, with_thought
+from prompt_utils.errors import RowError, SettingsError
+
+_LONGEST_ARGUMENT = 4000
+_OF_THE_WHOLE_RUN = (
+    "data.",
+    "slurm.",
+    "output.dir=",
+    "prompt=",
+    "seed=",
+    "samples=",
+    "workers=",
+    "launcher=",
+)
+_NOT_PLAIN_TEXT = frozenset((*RICH_INPUTS, "messages", "body"))
+
+
+class RedoCommands:
+    """The shell command for each sample: `jobs.generate` where a prompt and a seed say it all."""
+
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        manifest = run.manifest
+        settings, typed = manifest.settings, typed_settings(run)
+        self._start = f"cd {shlex.quote(manifest.working_directory)} && python -m "
+        kept = [each for each in manifest.arguments if not each.lstrip("+").startswith(_OF_THE_WHOLE_RUN)]
+        if not typed.keys() & {
+            "data.path",
+            "prompt",
+            "model",
+            "ar.model",
+            "dit.model",
+            "ar.engine",
+            "dit.engine",
+        }:
+            kept.append("model=demo")  # It stood in unasked, which it will not do for a prompt.
+        detected = (key for key in settings if key.endswith((".engine", ".revision")))
+        kept += [f"{key}={settings[key]}" for key in detected if manifest.asked.get(key) != settings[key]]
+        self._generate = f"{self._start}jobs.generate {shlex.join(kept)}"
+        row_values = (f"data.{role}_column" for role in VALUE_ROLES if role != "seed")
+        self._rows_are_text = not takes_images(run) and not any(key in settings for key in row_values)
+
+    def of(self, record: Record) -> str:
+        if self._is_plain(record):
+            return f"{self._generate} {shlex.quote('prompt=' + record['prompt'])} seed={record['seed']}"
+        directory = shlex.quote(str(self._run.directory))
+        return (
+            f"{self._start}jobs.evaluation.redo {directory} --row {record['row']} --sample {record['sample']}"
+        )
+
+    def _is_plain(self, record: Record) -> bool:
+        settings, prompt, source = self._run.manifest.settings, record["prompt"], json.loads(record["source"])
+        borrows_thoughts = "ar.engine" not in settings and (
+            record["think"] or record["recaption"] or settings["bot_task"] not in ("auto", "vanilla")
+        )
+        # A conversation's prompt is its last turn, which no column holds whole.
+        is_text = "prompt" in settings or "data.template" in settings or prompt in source.values()
+        survives_a_paste = 0 < len(prompt) <= _LONGEST_ARGUMENT and prompt.replace("\n", "").isprintable()
+        is_rich = not _NOT_PLAIN_TEXT.isdisjoint(map(str.lower, source))
+        return self._rows_are_text and is_text and survives_a_paste and not (is_rich or borrows_thoughts)
+
+
+def redo(run: Run, index: int, sample: int) -> Result:
+    manifest = run.manifest
+    if not (0 <= index < manifest.rows and 0 <= sample < manifest.samples):
+        raise SettingsError(
+            f"The run has rows 0 to {manifest.rows - 1}, and samples 0 to {manifest.samples - 1}."
+        )
+    quoted = str(run.directory).replace("'", "\\'")
+    (draft,) = draft_all(parse_arguments([*manifest.arguments, f"output.dir='{quoted}'"])[0])[1]
+    steps = steps_of(agree(draft)[0])
+    (row,) = draft.input.source.read([range(index, index + 1)])
+    thought = earlier_thought(row, sample, steps)
+    if error := row.error or (thought and thought.error):
+        raise RowError(error)
+    images = load_images(image_refs(row, sample))
+    request = build_request(
+        row, sample, seed_for(manifest.settings["seed"], row, sample), images, thought, steps
+    )
+    with closing(Engines()) as engines:
+        engines.load(steps)
+        (result,) = engines.stream(steps, [request])
+    if result.error is not None:
+        raise RowError(result.error)
+    return with_thought(result, thought) if thought else result
+
+
+def main(arguments: Sequence[str]) -> int:
+    parser = argparse.ArgumentParser(prog="python -m jobs.evaluation.redo", description=__doc__)
+    parser.add_argument("directory", type=Path, metavar="RUN")
+    parser.add_argument("--row", type=int, required=True)
+    parser.add_argument("--sample", type=int, default=0)
+    options = parser.parse_args(arguments)
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")  # As in a worker.
+
+    run = Run.open(options.directory.resolve())
+    try:
+        result = redo(run, options.row, options.sample)
+    except RowError as error:
+        print(f"The sample failed: {error}")
+        return 3
+    for name in ("think", "recaption", "text"):
+        if (text := getattr(result, name)) is not None:
+            print(f"{name}: {text}")
+    if result.image:
+        path = (
+            OUTPUTS
+            / f"redo-{run.manifest.fingerprint[:8]}-{options.row}-{options.sample}.{image_suffix(run)}"
+        )
+        path.parent.mkdir(exist_ok=True)
+        path.write_bytes(encode_image(result.image, run.manifest.settings["output.image_format"]))
+        print(f"image: {path}")
+    return 0
+
+
+if __name__ == "__main__":
+    run_command(main)

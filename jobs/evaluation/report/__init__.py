@@ -1,0 +1,1 @@
+"""The static page that shows runs side by side."""

@@ -1,0 +1,111 @@
+"""The page's grid: a row for each prompt, with each point's samples of it."""
+
+import json
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from tqdm import tqdm
+
+from jobs.evaluation.inputs import Inputs
+from jobs.evaluation.records import PUBLIC_COLUMNS, Record, every_row, image_suffix
+from jobs.evaluation.redo import RedoCommands
+from jobs.evaluation.report.pictures import Pictures
+from jobs.evaluation.scoring.sheet import Mark
+from jobs.evaluation.scoring.summary import group_value
+from jobs.store import Run
+from pipelines.contract import Key
+from prompt_utils.errors import RowError
+
+_SHOWN = ("think", "recaption", "text", "error", "warnings", "width", "height", "probabilities")
+_MOST_GROUPS = 40
+_MOST_FILTERS = 8
+
+
+class Grid:
+    def __init__(self, points: int, pictures: Pictures, progress: tqdm) -> None:
+        self._points, self._pictures, self._progress = points, pictures, progress
+        self._rows: dict[tuple[int, str, str], dict[str, Any]] = {}
+        self._inputs: dict[tuple[str, int, int], list[dict[str, str]]] = {}
+
+    def add(self, number: int, run: Run, limit: int, marks: Sequence[Mapping[Key, Mark]]) -> None:
+        """Add the first `limit` rows of the point at this place. `marks` has an entry for each metric."""
+        inputs, commands = Inputs(run), RedoCommands(run)
+        shown = replace(run, manifest=replace(run.manifest, rows=min(run.manifest.rows, limit)))
+        for index, records in every_row(shown, PUBLIC_COLUMNS):
+            if records:
+                name, prompt, source = (records[0][column] for column in ("id", "prompt", "source"))
+            elif waiting := inputs.row(index):
+                name, prompt, source = waiting.id, waiting.prompt, waiting.source
+            else:
+                name, prompt, source = str(index), "", "{}"
+            # Points share a row where their input rows are equal, even if a template varies the prompt.
+            row = self._rows.setdefault(
+                (index, name, source),
+                {
+                    "row": index,
+                    "id": name,
+                    "prompt": prompt,
+                    "source": source,
+                    "cells": [None] * self._points,
+                },
+            )
+            cell: list[dict[str, Any] | None] = [None] * run.manifest.samples
+            for record in records:
+                cell[record["sample"]] = _without_blanks(
+                    self._sample(run, record, marks)
+                    | {
+                        "prompt": record["prompt"] if record["prompt"] != row["prompt"] else None,
+                        "inputs": self._input_pictures(run, inputs, record),
+                        "redo": commands.of(record),
+                    }
+                )
+            row["cells"][number] = cell
+            self._progress.update(len(cell))
+
+    def filters(self) -> list[str]:
+        """The input's columns that sort its rows into a few groups, such as GenEval's `tag`."""
+        values: dict[str, set[str | float]] = defaultdict(set)
+        for row in self._rows.values():
+            for column, value in json.loads(row["source"]).items():
+                if isinstance(value, str | int | float) and len(values[column]) <= _MOST_GROUPS:
+                    values[column].add(value)
+        most = min(_MOST_GROUPS, len(self._rows) - 1)
+        useful = [column for column, seen in values.items() if 1 < len(seen) <= most and column != "prompt"]
+        return useful[:_MOST_FILTERS]
+
+    def rows(self, filters: Sequence[str]) -> list[dict[str, Any]]:
+        return [
+            row | {"groups": [group_value(json.loads(row["source"]), column) for column in filters]}
+            for row in self._rows.values()
+        ]
+
+    def _sample(self, run: Run, record: Record, marks: Sequence[Mapping[Key, Mark]]) -> dict[str, Any]:
+        image = record["image"]
+        size = record["width"], record["height"]
+        found = [each.get((record["row"], record["sample"])) for each in marks]
+        return {name: record[name] for name in _SHOWN} | {
+            "seed": str(record["seed"]),  # JavaScript would round a large one.
+            "cut": record["finish_reason"] == "length" or None,
+            "image": image and self._pictures.add(image["bytes"], image_suffix(run), size),
+            "scores": [mark and (mark.score if mark.error is None else mark.error) for mark in found],
+        }
+
+    def _input_pictures(self, run: Run, inputs: Inputs, record: Record) -> list[dict[str, str]]:
+        """Decoded once for all the samples and points that share them."""
+        index, sample = record["row"], record["sample"]
+        if not (refs := inputs.images(index, sample)):
+            return []
+        assert inputs.source
+        key = json.dumps(run.manifest.data | {"limit": None}), index, sample % inputs.source.samples
+        if key not in self._inputs:
+            try:
+                self._inputs[key] = [self._pictures.add_input(ref) for ref in refs]
+            except RowError:
+                self._inputs[key] = []
+        return self._inputs[key]
+
+
+def _without_blanks(fields: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in fields.items() if value is not None and value != []}

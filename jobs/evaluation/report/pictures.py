@@ -1,0 +1,72 @@
+"""The page's pictures, named by their contents, so that a rebuild writes only what is new."""
+
+import io
+from collections import deque
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+
+from PIL import Image
+
+from jobs.reader.digest import digest_of
+from jobs.reader.rows import ImageRef
+from jobs.store.files import unique_name
+from jobs.store.images import encode_image
+from pipelines.hardware import usable_cores
+
+THUMBNAIL_SIDE = 320
+FOLDERS = FULL, THUMBNAILS = "images", "thumbnails"
+_WAITING = 32
+
+
+class Pictures:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._used: set[str] = set()
+        self._writers = ThreadPoolExecutor(min(16, len(usable_cores())))
+        self._waiting: deque[Future[None]] = deque()
+        for name in FOLDERS:
+            (folder / name).mkdir(exist_ok=True)
+
+    def add(self, data: bytes, suffix: str, size: tuple[int, int]) -> dict[str, str]:
+        """The addresses of the picture, byte for byte, and of its thumbnail."""
+        stem = digest_of([data])
+        full = f"{FULL}/{stem}.{suffix}"
+        thumbnail = f"{THUMBNAILS}/{stem}.jpg" if max(size) > THUMBNAIL_SIDE else full
+        if full not in self._used:
+            self._used |= {full, thumbnail}
+            self._waiting.append(self._writers.submit(self._write, data, full, thumbnail))
+            if len(self._waiting) > _WAITING:
+                self._waiting.popleft().result()
+        return {"full": full, "thumbnail": thumbnail}
+
+    def add_input(self, ref: ImageRef) -> dict[str, str]:
+        """As the model saw it: upright, in a format that browsers show, and without the photo's metadata."""
+        image = ref.load()
+        image.info = {}
+        return self.add(encode_image(image, "jpeg"), "jpg", image.size)
+
+    def close(self) -> None:
+        self._writers.shutdown()
+        while self._waiting:
+            self._waiting.popleft().result()
+
+    def remove_unused(self) -> None:
+        """Only files with names of our own making go."""
+        for name in FOLDERS:
+            for path in (self._folder / name).glob("[0-9a-f]" * len(digest_of([])) + ".*"):
+                if f"{name}/{path.name}" not in self._used:
+                    path.unlink()
+
+    def _write(self, data: bytes, full: str, thumbnail: str) -> None:
+        if not (self._folder / full).exists():
+            self._save(full, data)
+        if not (self._folder / thumbnail).exists():
+            image, buffer = Image.open(io.BytesIO(data)), io.BytesIO()
+            image.thumbnail((THUMBNAIL_SIDE, THUMBNAIL_SIDE))
+            image.convert("RGB").save(buffer, "jpeg", quality=85)
+            self._save(thumbnail, buffer.getvalue())
+
+    def _save(self, name: str, data: bytes) -> None:
+        staged = self._folder / f"{name}.{unique_name()}"
+        staged.write_bytes(data)
+        staged.replace(self._folder / name)

@@ -1,0 +1,1 @@
+"""Scoring a run's samples, keeping the scores with it, and summing them up."""

@@ -1,0 +1,54 @@
+"""`exact` and `cer`: a reply against a reference column of the input."""
+
+import json
+import unicodedata
+from collections.abc import Callable
+
+from rapidfuzz.distance import Levenshtein
+
+from jobs.evaluation.points import as_text
+from jobs.evaluation.records import Record
+from jobs.evaluation.scoring.columns import require_column
+from jobs.evaluation.scoring.scorer import Metric, Scorer
+from jobs.reader.cells import cell
+from jobs.store import Run
+from jobs.store.manifest import fingerprint_of
+from prompt_utils.errors import RowError, SettingsError
+
+
+def _tidy(text: str) -> str:
+    return " ".join(unicodedata.normalize("NFC", text).split())
+
+
+def _as_answer(text: str) -> str:
+    """Only a closing mark goes: -5 is not 5, nor is 3.5 35."""
+    text = _tidy(text).casefold()
+    return text.rstrip(".!?。！？ ") or text
+
+
+def exact(text: str, references: list[str]) -> float:
+    return float(_as_answer(text) in map(_as_answer, references))
+
+
+def cer(text: str, references: list[str]) -> float:
+    return min(Levenshtein.distance(_tidy(text), each) / max(len(each), 1) for each in map(_tidy, references))
+
+
+TEXT_MEASURES: dict[str, Callable[[str, list[str]], float]] = {"exact": exact, "cer": cer}
+
+
+def text_scorer(name: str, run: Run, column: str | None) -> Scorer:
+    if not (modality := run.manifest.settings["modality"]).endswith("2text"):
+        raise SettingsError(f"{name} scores text, and {run.directory.name} is a {modality} run.")
+    require_column([run], "--reference", column)
+
+    def score(record: Record) -> float:
+        # Numbers stay as they were written: 1.10 is not 1.1.
+        value = cell(json.loads(record["source"], parse_float=str), str(column))
+        references = [as_text(v) for v in (value if isinstance(value, list) else [value]) if v is not None]
+        if not references:
+            raise RowError(f"no reference: the row has nothing in {column!r}")
+        return TEXT_MEASURES[name](record["text"] or "", references)
+
+    metric = Metric(name, f"{name} against {column}", fingerprint_of([name, column]), name == "cer")
+    return Scorer(metric, score)

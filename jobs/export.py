@@ -1,0 +1,33 @@
+"""Write a run, or each point of a sweep, in the layout that a scorer or a data loader reads."""
+
+import argparse
+from collections.abc import Sequence
+from pathlib import Path
+
+from jobs.cli import run_command
+from jobs.evaluation.export.write import LAYOUTS, export
+
+
+def main(arguments: Sequence[str]) -> int:
+    parser = argparse.ArgumentParser(
+        prog="python -m jobs.export",
+        description=__doc__,
+        epilog="\n".join(["layouts:", *(f"  {name:12} {each.summary}" for name, each in LAYOUTS.items())]),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("directory", type=Path, metavar="DIR")
+    parser.add_argument("--layout", required=True, metavar="NAME")
+    parser.add_argument("--to", type=Path, required=True, metavar="DEST", help="a new or empty folder")
+    parser.add_argument("--samples", type=int, metavar="N", help="only the first N samples of each prompt")
+    parser.add_argument("--partial", action="store_true", help="go on although samples failed or are missing")
+    options = parser.parse_args(arguments)
+
+    lines = export(
+        options.directory, options.layout, options.to, samples=options.samples, partial=options.partial
+    )
+    print(*lines, sep="\n")
+    return 0
+
+
+if __name__ == "__main__":
+    run_command(main)

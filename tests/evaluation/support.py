@@ -1,0 +1,43 @@
+import json
+from pathlib import Path
+
+from jobs import generate
+
+ENGINE = "tests.evaluation.engine.Engine"
+DRAW = ("modality=text2img", f"dit.engine={ENGINE}", "dit.model=painter")
+WRITE = ("modality=text2text", f"ar.engine={ENGINE}")
+JUDGE = (f"ar.engine={ENGINE}", "ar.model=judge")
+
+
+def write_rows(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+def make_run(directory, rows, *overrides):
+    """`rows` go into a file beside the run, unless they are a path already."""
+    data = rows if isinstance(rows, Path) else write_rows(directory.with_suffix(".jsonl"), rows)
+    assert generate.main([*overrides, f"data.path={data}", f"output.dir={directory}"]) in (0, 3)
+    return directory
+
+
+def run_main(command, *arguments):
+    return command.main(list(map(str, arguments)))
+
+
+def files_in(folder):
+    return sorted(str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file())
+
+
+def page_data(folder):
+    page = (folder / "index.html").read_text()
+    return json.loads(page.split('type="application/json">')[1].split("</script>")[0])
+
+
+def red(row):
+    return row["image"].getpixel((0, 0))[0]
+
+
+def green(row):
+    """The engine paints the guidance there."""
+    return row["image"].getpixel((0, 0))[1]

@@ -1,0 +1,227 @@
+import json
+import shutil
+import statistics
+import sys
+
+import datasets
+import pytest
+
+import genbatch
+from jobs import score
+from jobs.evaluation.points import find_points
+from jobs.evaluation.scoring.intervals import mean_score, student
+from jobs.store import Run
+from prompt_utils.errors import SettingsError
+from tests.evaluation.conftest import ROUGH_ROWS, ROWS
+from tests.evaluation.support import DRAW, JUDGE, make_run, red, run_main
+
+COUNTING = """
+import os
+from helper import WORTH
+
+def worth(row):
+    with open("calls", "a") as file:
+        file.write(f"{row['row']}.{row['sample']} ")
+    if row["prompt"] == os.environ.get("INTERRUPT_AT"):
+        raise KeyboardInterrupt
+    if row["prompt"] == os.environ.get("RAISE_AT"):
+        raise ValueError("no good")
+    return WORTH
+"""
+
+
+@pytest.fixture
+def scored(capsys):
+    def run(directory, scorer, *options):
+        capsys.readouterr()
+        code = run_main(score, directory, "--scorer", scorer, "--json", *options)
+        lines = json.loads(capsys.readouterr().out)["scores"]
+        assert code == (
+            3 if any(line["failed"] + line["missing"] + line["unscored"] for line in lines) else 0
+        )
+        return lines
+
+    return run
+
+
+@pytest.fixture
+def counting(tmp_path, monkeypatch, scored):
+    """Scores with a user's module, imported afresh as a new process would, and says which samples it saw."""
+    (tmp_path / "mine.py").write_text(COUNTING)
+    (tmp_path / "helper.py").write_text("WORTH = 1")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+
+    def run(directory, *options):
+        (tmp_path / "calls").write_text("")
+        try:
+            return scored(directory, "mine.worth", *options)[0], (tmp_path / "calls").read_text().split()
+        finally:
+            del sys.modules["mine"], sys.modules["helper"]
+
+    return run
+
+
+def counts(line):
+    return line["scored"], line["failed"], line["missing"], line["unscored"]
+
+
+def test_intervals_match_the_textbook():
+    assert student([1, 2, 3, 4, 5, 6]) == pytest.approx((3.5, 1.5367, 5.4633), abs=1e-3)
+    assert student([1, 2]) == pytest.approx((1.5, -4.8531, 7.8531), abs=1e-3)
+    assert mean_score([1] * 8 + [0] * 2) == pytest.approx((0.8, 0.4902, 0.9433), abs=1e-3)
+    assert mean_score([1] * 10) == pytest.approx((1, 0.7225, 1), abs=1e-3)
+    assert mean_score([0.5]) == (0.5, None, None) and mean_score([]) == (None, None, None)
+
+
+def test_intervals_are_over_prompts_and_not_samples(drawn):
+    run = genbatch.open_run(drawn)
+    (line,) = run.score(lambda row: 100 + red(row)).to_dict("records")
+    means = [statistics.fmean(100 + red(row) for row in run if row["row"] == index) for index in range(6)]
+    assert (line["prompts"], line["scored"]) == (6, 24)
+    assert line["high"] - line["mean"] == pytest.approx(2.5706 * statistics.stdev(means) / 6**0.5, rel=1e-3)
+
+
+def test_a_sweep_is_shown_by_point_and_by_column_in_numeric_order(swept, capsys):
+    assert run_main(score, swept, "--scorer", "tests.evaluation.support.green", "--by", "tag") == 0
+    lines = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
+    assert lines[2].startswith("dit.guidance dit.steps mean 95% interval against the best prompts scored")
+    assert lines[3] == "2 4 2.000 [2.000, 2.000] -8.000 [-8.000, -8.000] 6 12 0 0 0"
+    assert lines[5] == "10 4 10.000 [10.000, 10.000] best 6 12 0 0 0"
+    assert lines[-1].startswith("two 10 8 10.000") and lines[-1].endswith("4 8 0 0 0")
+
+
+def test_runs_that_differ_in_nothing_are_told_apart_by_name(drawn, tmp_path):
+    twin = shutil.copytree(drawn, tmp_path / "twin")
+    assert [point.label for point in find_points([drawn, twin, drawn])] == ["run=drawn", "run=twin"]
+
+
+def test_failed_and_missing_samples_are_counted_in_their_groups(rough, scored, capsys):
+    Run.open(rough).part(1).unlink()
+    lines = scored(rough, "tests.evaluation.support:red", "--by", "tag")
+    assert {line["value"]: counts(line) for line in lines} == {
+        None: (6, 2, 4, 0),
+        "x": (2, 2, 0, 0),
+        "y": (4, 0, 0, 0),
+        "z": (0, 0, 4, 0),
+    }
+    run_main(score, rough, "--scorer", "tests.evaluation.support:red")
+    assert "* The means leave out 6 samples" in capsys.readouterr().out
+
+
+def test_scoring_leaves_the_dataset_as_it_was(drawn, scored, tmp_path):
+    before = datasets.load_dataset(str(drawn), cache_dir=str(tmp_path / "a"))
+    scored(drawn, "tests.evaluation.support.red")
+    after = datasets.load_dataset(str(drawn), cache_dir=str(tmp_path / "b"))
+    assert list(after) == ["train"] and after["train"].data.table.equals(before["train"].data.table)
+
+
+def test_exact_and_cer_follow_their_reference_column(answered, scored):
+    def each(name):
+        return [row["scores"][name] for row in genbatch.open_run(answered)]
+
+    assert counts(scored(answered, "exact", "--reference", "answer")[0]) == (3, 0, 0, 1)
+    assert each("exact") == [1, 0, 0, None]
+    scored(answered, "exact", "--reference", "other")
+    assert each("exact") == [0, 1, 1, None]
+    scored(answered, "cer", "--reference", "answer")
+    assert each("cer") == [2 / 5, 1 / 2, 1 / 6, None]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["exact"], "with --reference. Its columns are: 'prompt', 'answer', 'other'"),
+        (["exact", "--reference", "anser"], "'anser', which no row"),
+        (["cer", "--reference", "answer", "--by", "tag"], "--by names 'tag'"),
+        (["cer", "--reference", "answer", "workers=2"], "only to the judge"),
+        (["clip"], "Choose from: vqa, exact, cer"),
+        (["json.nothing"], "cannot be imported"),
+        (["math.pi"], "not a function"),
+        (["vqa"], "drew none"),
+    ],
+)
+def test_a_bad_request_says_what_to_do(answered, arguments, message):
+    with pytest.raises(SettingsError, match=message):
+        run_main(score, answered, "--scorer", *arguments)
+
+
+@pytest.mark.parametrize("value", [None, "0.5", float("nan"), [1]])
+def test_what_is_not_a_number_is_not_a_score(answered, value):
+    with pytest.warns(match="4 samples have no score: not a number"):
+        assert genbatch.open_run(answered).score(lambda row: value)["unscored"][0] == 4
+
+
+def test_an_interrupted_scoring_resumes(drawn, counting, monkeypatch):
+    monkeypatch.setenv("INTERRUPT_AT", ROWS[5]["prompt"])
+    with pytest.raises(KeyboardInterrupt):
+        counting(drawn)
+    monkeypatch.delenv("INTERRUPT_AT")
+    assert counting(drawn)[1] == ["5.0", "5.1", "5.2", "5.3"]
+    assert counting(drawn)[1] == []
+    assert len(counting(drawn, "--again")[1]) == 24
+
+
+def test_a_raising_row_loses_no_other_and_is_tried_again(drawn, counting, monkeypatch):
+    monkeypatch.setenv("RAISE_AT", ROWS[1]["prompt"])
+    assert counts(counting(drawn)[0]) == (20, 0, 0, 4)
+    monkeypatch.delenv("RAISE_AT")
+    line, calls = counting(drawn)
+    assert counts(line) == (24, 0, 0, 0) and calls == ["1.0", "1.1", "1.2", "1.3"]
+
+
+def test_editing_a_module_that_the_function_imports_outdates_its_scores(drawn, counting, tmp_path):
+    assert counting(drawn)[0]["mean"] == 1
+    (tmp_path / "helper.py").write_text("WORTH = 2")
+    assert next(iter(genbatch.open_run(drawn)))["scores"] == {}
+    assert counting(drawn)[0]["mean"] == 2
+
+
+def test_a_repaired_and_grown_run_scores_only_what_is_new(rough, counting, monkeypatch):
+    counting(rough)
+    monkeypatch.setenv("ENGINE_MENDED", "1")
+    make_run(rough, ROUGH_ROWS, *DRAW, "samples=3", "output.image_format=jpeg")
+    line, calls = counting(rough)
+    assert counts(line) == (18, 0, 0, 0)
+    assert calls == ["0.2", "1.0", "1.1", "1.2", "2.2", "3.2", "4.2", "5.2"]
+
+
+def test_a_score_never_passes_to_another_image(swept, counting):
+    first, second = (point.run for point in find_points([swept])[:2])
+    counting(first.directory)
+    shutil.copy(second.part(1), first.part(1))
+    assert counting(first.directory)[1] == ["4.0", "4.1", "5.0", "5.1"]
+
+
+def test_vqa_loads_its_judge_once_a_sweep_and_anew_for_another_judge(swept, scored, tmp_path, monkeypatch):
+    monkeypatch.setenv("ENGINE_TRACE", str(trace := tmp_path / "trace"))
+    *finished, unfinished = (point.run for point in find_points([swept]))
+    unfinished.part(1).unlink()
+    point = genbatch.open_run(finished[0].directory)
+
+    assert [counts(line) for line in scored(swept, "vqa", *JUDGE)] == [(12, 0, 0, 0)] * 3 + [(0, 0, 4, 8)]
+    assert [row["scores"]["vqa"] for row in point] == [red(row) / 255 for row in point]
+    scored(point.directory.rename(tmp_path / "moved, 'far'"), "vqa", *JUDGE)
+    assert trace.read_text().count('"load"') == 1
+
+    point = genbatch.open_run(finished[1].directory)
+    scored(point.directory, "vqa", *JUDGE, "ar.model=contrary")
+    assert [row["scores"]["vqa"] for row in point] == [1 - red(row) / 255 for row in point]
+
+
+def test_vqa_judges_again_an_image_that_was_replaced(swept, scored):
+    first, second = (point.run for point in find_points([swept])[:2])
+    scored(first.directory, "vqa", *JUDGE)
+    (answers,) = first.work.glob("judges/*/run.json")
+    answers.with_name("witness").touch()
+    shutil.copy(second.part(1), first.part(1))
+    assert counts(scored(first.directory, "vqa", *JUDGE)[0]) == (12, 0, 0, 0)
+    assert not answers.with_name("witness").exists()
+
+
+def test_a_judge_that_cannot_load_is_an_error_and_no_score(rough, capsys):
+    assert run_main(score, rough, "--scorer", "vqa", *JUDGE, "ar.model=unloadable") == 1
+    assert "these weights are damaged" in capsys.readouterr().err
+    with pytest.raises(SettingsError, match=r"vqa sets output\.dir itself"):
+        run_main(score, rough, "--scorer", "vqa", "output.dir=elsewhere")
