@@ -75,8 +75,8 @@ class RunAttention:
 
 def _attend(queries: Tensor, key_values: Tensor, causal: bool) -> Tensor:
     mask = _causal_mask(queries, key_values) if causal and len(queries) > 1 else None
-    heads = (tensor.transpose(0, 1)[None] for tensor in (queries, *key_values.unbind(1)))
-    return F.scaled_dot_product_attention(*heads, attn_mask=mask, enable_gqa=True)[0].transpose(0, 1)
+    query, key, value = (tensor.transpose(0, 1)[None] for tensor in (queries, *key_values.unbind(1)))
+    return F.scaled_dot_product_attention(query, key, value, mask, enable_gqa=True)[0].transpose(0, 1)
 
 
 def _causal_mask(queries: Tensor, keys: Tensor) -> Tensor:

@@ -25,9 +25,8 @@ class Canvas:
     ) -> None:
         self.head, self.latents, self.steps, self.guidance = head, noise.float(), steps, guidance
         even = torch.linspace(1, 0, steps + 1)
-        sigmas = shift * even / (1 + (shift - 1) * even)
-        self.strides = sigmas.diff().tolist()
-        times = (1000 * sigmas).to(noise.device)
+        sigmas = (shift * even / (1 + (shift - 1) * even)).to(noise.device)
+        self.strides, times = sigmas.diff(), 1000 * sigmas
         self.lead = head.lead_tokens(times, guidance)
         self.inward, self.outward = head.block_in.modulations(times), head.block_out.modulations(times)
 

@@ -66,8 +66,8 @@ class Conv2d:
 
     def __call__(self, x: Tensor) -> Tensor:
         dtype = torch.float32 if _should_widen(x) else x.dtype
-        operands = (tensor.to(dtype) for tensor in (x, self.weight, self.bias))
-        return F.conv2d(*operands, padding=self.weight.shape[-1] // 2).to(x.dtype)
+        weight, bias = self.weight.to(dtype), self.bias.to(dtype)
+        return F.conv2d(x.to(dtype), weight, bias, padding=weight.shape[-1] // 2).to(x.dtype)
 
 
 class GroupNorm:

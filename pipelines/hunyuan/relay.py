@@ -1,6 +1,7 @@
 """Keep every device busy: batches go round the ring of devices, each one stage behind the last."""
 
 from collections.abc import Generator, Iterable, Iterator, Sequence
+from itertools import chain
 from typing import Any, TypeVar
 
 import torch
@@ -18,14 +19,14 @@ def relay(lanes: Iterable[Lane[Outcome]], devices: Sequence[torch.device]) -> It
     while True:
         # A copy waits for all work queued on both its devices, so every copy is queued before any work.
         ring = {stage: (lane, x.to(devices[stage])) for stage, (lane, x) in ring.items()}
-        lane, x = ring.pop(0, None) or (next(waiting, None), None)
-        ring = {stage: (other, other.send(y)) for stage, (other, y) in ring.items()}
-        while lane and 0 not in ring:
+        returning = [ring.pop(0)] if 0 in ring else []
+        ring = {stage: (lane, lane.send(x)) for stage, (lane, x) in ring.items()}
+        for lane, x in chain(returning, ((lane, None) for lane in waiting)):
             try:
                 ring[0] = lane, lane.send(x)
+                break
             except StopIteration as end:
                 yield end.value
-                lane, x = next(waiting, None), None
         if not ring:
             return
         ring = {(stage + 1) % len(devices): entry for stage, entry in ring.items()}

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 from PIL import Image
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from pipelines.contract import Overrides, Request, Thought
 from pipelines.settings import ArSettings, DitSettings, Task
@@ -91,6 +91,15 @@ def variant(folder, config=None, generation=None):
         else:
             (folder / file.name).symlink_to(file)
     return folder
+
+
+def checkpoint_of(case, folder):
+    if not case.get("distilled"):
+        return variant(folder, generation={"sequence_template": case["sequence_template"]})
+    prefix = "distil_weights."
+    extra = {name.removeprefix(prefix): value for name, value in tensors().items() if name.startswith(prefix)}
+    save_file(extra, folder / "model-distilled.safetensors")
+    return variant(folder, {"cfg_distilled": True, "use_meanflow": True})
 
 
 class Watch:

@@ -6,7 +6,6 @@ from dataclasses import replace
 import pytest
 import torch
 import torch.nn.functional as F
-from safetensors.torch import save_file
 
 from pipelines.engines.native import KIND
 from pipelines.engines.native.script import Script
@@ -24,14 +23,16 @@ from tests.native.parity import (
     CASES,
     INDEX,
     Watch,
+    checkpoint_of,
     levels_apart,
     open_image,
     request_of,
     task_of,
     tensors,
     thought_in,
-    variant,
 )
+
+pytestmark = pytest.mark.usefixtures("remembering_vae")
 
 TIGHT, LOOSE = 1e-4, 5e-4
 OWN_CHECKPOINT = ("t2i_pretrain_template", "t2i_distilled")
@@ -50,6 +51,28 @@ def assert_one_matches(candidates, name, tolerance):
     assert_matches(min(alike, key=lambda candidate: (candidate - expected).abs().max()), name, tolerance)
 
 
+def remembering(method):
+    known = []
+
+    def remembered(self, tensor):
+        for seen, outcome in known:
+            if seen.shape == tensor.shape and (seen - tensor).abs().max() < TIGHT:
+                return outcome
+        known.append((tensor, method(self, tensor)))
+        return known[-1][1]
+
+    return remembered
+
+
+@pytest.fixture(scope="module")
+def remembering_vae():
+    """The VAE is most of the time here and sees one image at a time, so it runs once for each."""
+    with pytest.MonkeyPatch.context() as patch:
+        for half in (VaeEncoder, VaeDecoder):
+            patch.setattr(half, "__call__", remembering(half.__call__))
+        yield
+
+
 @pytest.fixture
 def watch(monkeypatch):
     return Watch(
@@ -64,13 +87,8 @@ def watch(monkeypatch):
 
 @pytest.fixture(scope="module")
 def own_engines(tmp_path_factory):
-    base = variant(tmp_path_factory.mktemp("base"), generation={"sequence_template": "pretrain"})
-    distilled = variant(tmp_path_factory.mktemp("distilled"), {"cfg_distilled": True, "use_meanflow": True})
-    prefix = "distil_weights."
-    extra = {name.removeprefix(prefix): value for name, value in tensors().items() if name.startswith(prefix)}
-    save_file(extra, distilled / "model-distilled.safetensors")
-    folders = zip(OWN_CHECKPOINT, (base, distilled), strict=True)
-    return {name: KIND.load(task_of(CASES[name], model=str(folder))) for name, folder in folders}
+    folders = {name: checkpoint_of(CASES[name], tmp_path_factory.mktemp(name)) for name in OWN_CHECKPOINT}
+    return {name: KIND.load(task_of(CASES[name], model=str(folder))) for name, folder in folders.items()}
 
 
 def check_text(case, result, watch):
@@ -280,11 +298,7 @@ def test_each_layer_matches(engine, monkeypatch):
 @pytest.mark.parametrize("name", [name for name, case in CASES.items() if case["kind"] == "image"])
 def test_image_sequences_are_exact(name, tmp_path):
     case, stage = CASES[name], CASES[name]["image_stage"]
-    distilled = dict.fromkeys(("cfg_distilled", "use_meanflow"), case.get("distilled", False))
-    folder, task = (
-        variant(tmp_path, distilled, {"sequence_template": case["sequence_template"]}),
-        task_of(case),
-    )
+    folder, task = checkpoint_of(case, tmp_path), task_of(case)
     thought = replace(thought_in(stage["cot_text"]), size=tuple(stage["size"][::-1]))
     tokens = (
         Script(task, Template(folder, task.preset, task.system_prompt))

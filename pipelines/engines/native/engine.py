@@ -34,7 +34,9 @@ class NativeEngine:
         raw = Template(self._folder, task.preset, task.system_prompt).config  # It may refuse: ask it first.
         config = Config.parse(raw)
         kind = "cuda" if task.platform == "rocm" else task.platform
-        devices = [torch.device(kind, None if kind == "cpu" else index) for index in stage.devices or [0]]
+        devices = [
+            torch.device("cpu" if kind == "cpu" else f"{kind}:{index}") for index in stage.devices or [0]
+        ]
         if len(devices) > len(config.layers):
             raise SettingsError(
                 f"The model has {len(config.layers)} layers, so it cannot use {len(devices)} devices."

@@ -1,0 +1,159 @@
+"""What a CPU can show of FP8, half precision and several devices."""
+
+import json
+from dataclasses import replace
+
+import pytest
+import torch
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+
+from pipelines.contract import Request
+from pipelines.engines.native import KIND
+from pipelines.hunyuan import experts
+from pipelines.hunyuan.attention import Cache
+from pipelines.hunyuan.config import Config
+from pipelines.hunyuan.denoise import Canvas, denoise
+from pipelines.hunyuan.model import Model
+from pipelines.hunyuan.ops import linear
+from pipelines.hunyuan.prompt import Prompt, prefill
+from pipelines.hunyuan.relay import relay
+from pipelines.hunyuan.weights import Weights
+from prompt_utils.errors import SettingsError
+from tests.native.parity import (
+    CASES,
+    CHECKPOINT,
+    levels_apart,
+    open_image,
+    request_of,
+    task,
+    task_of,
+    tensors,
+)
+
+CPU = torch.device("cpu")
+
+
+def test_layers_spread_over_devices_give_the_same_results():
+    case = CASES["t2i_think_recaption_auto"]
+    job = task_of(case, devices=[0, 1, 2])
+    job.dit.batch_size = 1
+    engine = KIND.load(job)
+    assert [len(stage) for stage in engine.model.decoder.stages] == [1, 1, 1]
+    request = request_of(case)
+    other = replace(request, key=(99, 0), overrides=replace(request.overrides, size=(128, 384), steps=2))
+    results = {result.key: result for result in engine.stream([request, other], job)}
+    assert results[request.key].reply == results[other.key].reply == case["text_stage"]["generated_text"]
+    assert levels_apart(results[request.key].image, open_image(case["image_stage"]["png"])) <= 1
+
+
+def test_more_devices_than_layers_are_refused():
+    with pytest.raises(SettingsError, match="3 layers"):
+        KIND.load(task("text2text", ar={}, devices=[0, 1, 2, 3]))
+
+
+def test_the_relay_keeps_every_device_busy_and_queues_copies_before_work():
+    events, stages = [], 3
+
+    class Parcel:
+        def to(self, device):
+            events.append(("copy", device))
+            return self
+
+    def lane(name, steps):
+        for stage in list(range(stages)) * steps:
+            events.append(("work", stage))
+            yield Parcel()
+        return name
+
+    lanes = (lane(name, steps) for name, steps in enumerate([2, 0, 3, 1, 2, 2, 2]))
+    assert sorted(relay(lanes, range(stages))) == list(range(7))
+    rounds = "".join(str(device) if kind == "work" else " " for kind, device in events).split()
+    assert all(len(set(devices)) == len(devices) for devices in rounds)
+    assert [len(devices) for devices in rounds[:11]] == [1, 2] + [3] * 9
+
+
+@pytest.mark.parametrize("fp8", [False, True])
+def test_on_cards_a_step_never_waits_and_every_tensor_is_where_it_is_used(fp8, monkeypatch):
+    """Fake tensors take the CUDA paths. They check devices and the kernels' layouts, and have no values."""
+    monkeypatch.setattr(FakeTensor, "is_cuda", True)
+    monkeypatch.setattr(experts, "_is_hopper", lambda device: True)
+    config = Config.parse(
+        json.loads((CHECKPOINT / "config.json").read_bytes()) | {"moe_intermediate_size": 48}
+    )
+    devices = [torch.device("meta", index) for index in range(3)]
+    with FakeTensorMode(), torch.inference_mode():
+        model = Model(lambda _, shape, __: torch.empty(shape), config, devices, torch.bfloat16, fp8)
+        prefix = Cache(
+            (1, 2), ([torch.empty(2, 2, 2, 16, device=on, dtype=torch.bfloat16) for on in devices],)
+        )
+        canvas = Canvas(model.image_head, [prefix] * 2, torch.empty(8, 4, 6, device=devices[0]), 2, 2.5, 3.0)
+        list(relay([denoise(model.decoder, [canvas])], devices))
+    assert [stage[0].experts.up.weight.device for stage in model.decoder.stages] == devices
+    assert (canvas.latents.device, canvas.latents.dtype) == (devices[0], torch.float32)
+
+
+def test_the_portable_expert_products_equal_pytorch_s_kernels():
+    torch.manual_seed(0)
+    weights = Weights(lambda _, shape, __: torch.randn(shape) * torch.rand(shape[0], 1), CPU, torch.float32)
+    plain = experts.Projection(weights, "up", experts=3, inputs=32, outputs=16)
+    x, order, ends = (
+        torch.randn(4, 32),
+        torch.tensor([0, 2, 3, 0, 1]),
+        torch.tensor([3, 3, 5], dtype=torch.int32),
+    )
+    grouped = torch.nn.functional.grouped_mm(x[order], plain.weight.mT, offs=ends)
+    torch.testing.assert_close(plain(x, ends, order), grouped)
+
+    coarse = experts.Fp8Projection(plain, compiled=False)
+    rows, scales = experts.quantize(x[order])
+    scaled = [
+        torch._scaled_mm(
+            rows[span], coarse.weight[i].T, scales[span, None], coarse.scales[i, None], out_dtype=x.dtype
+        )
+        for i, span in ((0, slice(0, 3)), (2, slice(3, 5)))
+    ]
+    torch.testing.assert_close(coarse(x, ends, order), torch.cat(scaled))
+    assert coarse.weight.nbytes == plain.weight.numel()
+
+
+def test_a_widened_product_is_the_half_precision_one():
+    torch.manual_seed(0)
+    x, weight = torch.randn(3, 512).bfloat16(), torch.randn(2500, 512).bfloat16()
+    torch.testing.assert_close(linear(x, weight), torch.nn.functional.linear(x, weight))
+
+
+@torch.inference_mode()
+def first_velocity(engine):
+    model, stage = engine.model, CASES["t2i_square"]["image_stage"]
+    prefixes, _ = prefill(
+        model.decoder, [Prompt(tuple(stage["input_ids"][: stage["timestep_position"]]))], [Cache()]
+    )
+    noise = tensors()["t2i_square.image.noise"]
+    canvas = Canvas(model.image_head, prefixes, noise, 1, 1.0, 3.0)
+    list(relay([denoise(model.decoder, [canvas])], model.decoder.devices))
+    return noise - canvas.latents
+
+
+@pytest.mark.parametrize(
+    ("dtype", "quantization", "least", "most"),
+    [
+        (None, None, 0.002, 0.05),
+        ("float16", None, 0.0002, 0.02),
+        ("float32", "fp8", 0.005, 0.08),
+        ("bfloat16", "fp8", 0.005, 0.08),
+        ("float16", "fp8", 0.005, 0.08),
+    ],
+)
+def test_lower_precision_stays_close_to_the_reference(dtype, quantization, least, most):
+    job = task("text2text", ar={"max_tokens": 3, "temperature": 0}, dtype=dtype, quantization=quantization)
+    engine, expected = KIND.load(job), tensors()["t2i_square.image.velocity0_positive"]
+    assert least < (first_velocity(engine) - expected).norm() / expected.norm() < most
+    (result,) = engine.stream([Request((0, 0), 0, "A fox.")], job)
+    assert result.output_tokens == 3
+
+
+@pytest.mark.slow
+def test_compiling_leaves_results_alone():
+    engine = KIND.load(task("text2img", dit={}, options={"compile": True}))
+    expected = tensors()["t2i_square.image.velocity0_positive"]
+    torch.testing.assert_close(first_velocity(engine), expected, atol=5e-4, rtol=0)
