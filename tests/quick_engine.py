@@ -39,7 +39,7 @@ class QuickEngine:
         match request.prompt:
             case "segfault":
                 os.kill(os.getpid(), signal.SIGSEGV)
-            case "hang":
+            case "hang" if not os.path.exists("awake"):
                 time.sleep(600)
             case "raise":
                 raise RuntimeError("the device fell off the bus")

@@ -42,6 +42,10 @@ def _quote(word: str) -> str:
 
 def batch_script(settings: SlurmSettings, gpus: int, arguments: Sequence[str], root: Path) -> str:
     """The script of every task. Arguments given to it are further overrides."""
+    if "\\" in str(root):
+        raise SettingsError(
+            f"Slurm cannot write logs under {root}. Choose an output.dir without a backslash."
+        )
     options = {
         "job-name": "genbatch",
         "partition": settings.partition,
@@ -51,7 +55,6 @@ def batch_script(settings: SlurmSettings, gpus: int, arguments: Sequence[str], r
         "mem": settings.memory,
         "time": settings.time,
         "signal": f"B:USR1@{_WARNING_SECONDS}",
-        "output": "slurm-%A_%a.log",
         "open-mode": "append",
     }
     flags = [f"--{name}={shlex.quote(str(value))}" for name, value in options.items() if value is not None]
@@ -103,18 +106,17 @@ def submit(script: str, workers: int, throttle: int | None, logs: Path) -> list[
     logs.mkdir(parents=True, exist_ok=True)
     jobs: list[str] = []
 
-    def sbatch(*arguments: str) -> None:
-        answer = _run("sbatch", "--parsable", f"--chdir={logs}", *arguments, script=script)
+    def sbatch(log: str, *arguments: str) -> None:
+        output = f"--output={str(logs).replace('%', '%%')}/{log}"
+        answer = _run("sbatch", "--parsable", output, *arguments, script=script)
         jobs.append(answer.split()[-1].partition(";")[0])
 
     try:
         for index, size in enumerate(sizes):
             share = f"%{(throttle + index) // len(sizes)}" if throttle else ""
-            sbatch(f"--array=0-{size - 1}{share}")
+            sbatch("slurm-%A_%a.log", f"--array=0-{size - 1}{share}")
         # afterok would never fire after one failed task.
-        sbatch(
-            f"--dependency=afterany:{':'.join(jobs)}", "--output=slurm-%j-last.log", "/dev/stdin", "wait=true"
-        )
+        sbatch("slurm-%j-last.log", f"--dependency=afterany:{':'.join(jobs)}", "/dev/stdin", "wait=true")
     except SlurmError:
         if jobs:
             _run("scancel", *jobs)
@@ -123,16 +125,19 @@ def submit(script: str, workers: int, throttle: int | None, logs: Path) -> list[
 
 
 def requeue_if_due(stop_signal: int, made_progress: bool) -> bool:
-    """Requeue at the time limit's warning or on preemption, never after `scancel`."""
-    job = os.environ.get("SLURM_JOB_ID")
-    # A task that gets nowhere in its time would otherwise come back for ever.
-    if job is None or not (made_progress or int(os.environ.get("SLURM_RESTART_COUNT", 0)) == 0):
+    """Requeue at the time limit's warning or on preemption, unless Slurm has. Never after `scancel`."""
+    job, restarts = os.environ.get("SLURM_JOB_ID"), int(os.environ.get("SLURM_RESTART_COUNT", 0))
+    if job is None:
         return False
     if task := os.environ.get("SLURM_ARRAY_TASK_ID"):
         job = f"{os.environ['SLURM_ARRAY_JOB_ID']}_{task}"  # The bare id can mean the whole array.
     state = _run("scontrol", "--oneliner", "show", "job", job)
-    is_due = stop_signal == signal.SIGUSR1 or re.search(r"\bPreemptTime=\d", state)
-    if not is_due or "JobState=RUNNING" not in state:
+    is_preempted = re.search(r"\bPreemptTime=\d", state)
+    # A task that gets nowhere within its time limit would otherwise come back for ever.
+    is_warned = (
+        stop_signal == signal.SIGUSR1 and "JobState=RUNNING" in state and (made_progress or not restarts)
+    )
+    if not (is_preempted or is_warned) or f" Restarts={restarts} " not in state:
         return False
     _run("scontrol", "requeue", job)
     return True

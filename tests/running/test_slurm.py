@@ -88,14 +88,14 @@ def test_the_warning_signal_requeues_that_task_once(job, monkeypatch):
     assert log.count("Loading") == 2
 
 
-def test_preemption_requeues_the_task(job, monkeypatch):
-    monkeypatch.setenv("ENGINE_DELAY", "0.1")
-    job.write(100)
+def test_preemption_requeues_the_task(job):
+    job.write(["a", "b", "hang"])
     [array], _ = launch(job, *TEXT, "workers=1", "slurm.cpus=8")
-    wait_until(lambda: len(job.requested()) > 3)
-    slurm("sbatch", "--partition=urgent", "--wrap=true")
+    wait_until(lambda: len(job.requested()) == 3)
+    slurm("sbatch", "--partition=urgent", f"--wrap=touch {job.folder / 'awake'}")
     drain()
-    job.assert_whole(100)
+    job.assert_whole(3)
+    assert len(job.requested()) == 4
     assert "Restarts=1 " in slurm("scontrol", "show", "job", f"{array}_0")
 
 
