@@ -1,10 +1,10 @@
 import json
 
 import pyarrow as pa
-import pyarrow.parquet as pq
 import pytest
 
 from jobs.store import SCHEMA, Manifest, Run
+from jobs.store.parts import write_part
 from pipelines.contract import Thought
 from prompt_utils.errors import SettingsError
 from tests.reader.inputs import BLUE, RED, causes, colours, jsonl, png, prompts, rows_of, source_of, write
@@ -23,7 +23,7 @@ def stored_run(directory, results, **settings):
     for row, samples in enumerate(results):
         shared = {"id": f"00{row}", "row": row, "prompt": "a fox", "source": SOURCE, "warnings": []}
         records = [shared | {"sample": number} | sample for number, sample in enumerate(samples)]
-        pq.write_table(pa.Table.from_pylist(records, SCHEMA), Run(directory, manifest).part(row))
+        write_part(Run(directory, manifest).part(row), [pa.RecordBatch.from_pylist(records, SCHEMA)])
     return directory
 
 

@@ -18,7 +18,7 @@ EXPORTS = {
     "hint.csv": "sep=;\n" + TABS.replace("\t", ";"),
     "tabs.csv": TABS,
     "quoted.tsv": TABS,
-    "spaced.csv": TABS.replace("\t", ", "),
+    "spaced.csv": TABS.replace("\t", ", ").replace(", null", ",null"),
     "bom.csv": CLEAN.encode("utf-8-sig"),
     "little-endian.csv": ("\ufeff" + CLEAN).encode("utf-16-le"),
     "big-endian.csv": ("\ufeff" + CLEAN).encode("utf-16-be"),

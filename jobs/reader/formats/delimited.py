@@ -37,7 +37,7 @@ class Delimited(GridTable):
         tabs = dialect.delimiter == "\t"
         if tabs:
             dialect = replace(dialect, quoted=_is_validly_quoted(read_lines(path, self.encoding)))
-        elif _is_spaced(_top(start, dialect, data)):
+        elif _is_spaced(_top(start, dialect, data), data):
             dialect = replace(dialect, spaced=True)
         super().__init__(path, data, _top(start, dialect, data))
         # With nothing to separate, a comma belongs to the prompt.
@@ -123,10 +123,9 @@ def _is_validly_quoted(lines: Iterator[str]) -> bool:
     return True
 
 
-def _is_spaced(top: list[GridRow]) -> bool:
-    rows = [cells[1:] for _, cells in top if len(cells) > 1]
-    telling = rows[0] + [cells[0] for cells in rows] if rows else []  # Later cells may be cut inside quotes.
-    return bool(telling) and all(cell.startswith(" ") for cell in telling)
+def _is_spaced(top: list[GridRow], data: DataSettings) -> bool:
+    _, cells = recognise_header(top, data) or (0, [])
+    return len(cells) > 1 and all(cell == f" {cell.strip()}" for cell in cells[1:])
 
 
 def _top(start: list[str], dialect: Dialect, data: DataSettings) -> list[GridRow]:
