@@ -51,7 +51,10 @@ class ChatFormat:
 
     def render(self, messages: Sequence[Message], thinking: bool | None = None) -> str:
         """The prompt for the next assistant turn. `thinking=None` leaves the template's default."""
-        messages = [self._guard(message, count_images(messages) > 0) for message in messages]
+        has_images = count_images(messages) > 0
+        if has_images and self.processor is None:
+            raise RowError("image given to a text model: choose a vision-language model as ar.model")
+        messages = [self._guard(message, has_images) for message in messages]
         text = self._apply_template(messages, thinking) if self._template else self._transcribe(messages)
         if thinking is False and self.opens_thought(text):
             text += f"\n{self.think_tags[1]}\n\n"  # This template has no switch, so close its thought.

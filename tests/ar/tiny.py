@@ -15,7 +15,7 @@ CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n"
     "{% if m.content is string %}{{ m.content }}{% else %}{% for p in m.content %}"
     "{% if p.type == 'image' %}IMAGE{% else %}{{ p.text }}{% endif %}{% endfor %}{% endif %}"
-    "<|im_end|>\n{% endfor %}<|im_start|>assistant\n"
+    "<|im_end|>\n{% endfor %}<|im_start|>assistant{{ '\\n' }}"
 )
 THINKS_BY_DEFAULT = CHATML + "{% if enable_thinking is false %}<think>\n\n</think>\n\n{% endif %}"
 ALWAYS_THINKS = CHATML + "<think>{{ '\\n' }}"
@@ -27,14 +27,14 @@ HUNYUAN = {
 WORDS = "a photo of two red blue green circles squares on the left right user assistant system Yes No".split()  # noqa: SIM905
 TEXT = {
     "vocab_size": 384,
-    "hidden_size": 64,
+    "hidden_size": 128,
     "intermediate_size": 64,
     "num_hidden_layers": 2,
     "num_attention_heads": 4,
     "num_key_value_heads": 2,
-    "head_dim": 16,
+    "head_dim": 32,
     "max_position_embeddings": 512,
-    "initializer_range": 0.2,  # Large, so that every token of a prompt sways the reply.
+    "initializer_range": 0.15,  # Large, so that every token of a prompt sways the reply.
     "pad_token_id": 0,
     "bos_token_id": 1,
     "eos_token_id": 2,
@@ -148,10 +148,10 @@ def _qwen(kind):
         "depth": 2,
         "num_heads": 2,
         "patch_size": 8,
-        "out_hidden_size": 64,
+        "out_hidden_size": 128,
     }
     text = TEXT | {
-        "rope_parameters": {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [4, 2, 2]}
+        "rope_parameters": {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [8, 4, 4]}
     }
     if kind == "qwen3_5":
         text["layer_types"] = ["linear_attention", "full_attention"]
@@ -184,8 +184,8 @@ def _hunyuan(kind):
     processor = hunyuan_processor(CHATML.replace("IMAGE", "".join(HUNYUAN.values())))
     return processor, {
         "text_config": TEXT
-        | {"rope_parameters": {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 2, 2, 2]}},
-        "vision_config": VISION | {"max_image_size": 128, "out_hidden_size": 64},
+        | {"rope_parameters": {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [4, 4, 4, 4]}},
+        "vision_config": VISION | {"max_image_size": 128, "out_hidden_size": 128},
         "image_token_id": processor.image_token_id,
         "im_start_id": processor.image_start_token_id,
         "im_end_id": processor.image_end_token_id,

@@ -104,8 +104,6 @@ class Session:
 
     def _call(self, turn: Turn, request: Request, seed: int) -> Call:
         checkpoint = self._checkpoint
-        if request.images and not checkpoint.sees:
-            raise RowError(f"image given to a text model: ar.model={checkpoint.name} reads text only")
         ids = checkpoint.chat.encode(turn.text) if turn.text else []
         call = Call(seed, self.generation.max_new_tokens, checkpoint.stop_ids, ids, turn.text, request.images)
         read_rich_inputs(request.rich_inputs, call, checkpoint.text_config)

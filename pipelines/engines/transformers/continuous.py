@@ -3,8 +3,8 @@
 from bisect import bisect_left, insort
 from collections import deque
 from dataclasses import dataclass
-from operator import attrgetter
-from os.path import commonprefix
+from itertools import takewhile
+from operator import attrgetter, eq
 
 import torch
 
@@ -235,7 +235,8 @@ def _longest_prefix(seat: _Seat, others: list[_Seat], only_cached: bool) -> tupl
     best: tuple[int, _Seat | None] = (0, None)
     for other in others[max(at - 1, 0) : at + 1]:
         if other.content[0] == digest:
-            shared = len(commonprefix([ids[:-1], other.row.ids[: other.cached if only_cached else None]]))
+            theirs = other.row.ids[: other.cached if only_cached else None]
+            shared = sum(takewhile(bool, map(eq, ids[:-1], theirs)))
             # Images are read whole, so a copy must cover all of them.
             if shared > best[0] and shared >= (seat.picture.images_end if seat.picture else 0):
                 best = shared, other

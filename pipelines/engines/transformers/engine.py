@@ -85,8 +85,8 @@ def _load_model(checkpoint: Checkpoint, task: Task) -> Any:
         raise explain_load_error(ar.model, error) from error
     if missing := sorted(report["missing_keys"]):
         raise SettingsError(
-            f"ar.model={ar.model} lacks {len(missing)} weights of {type(model).__name__}, such as {missing[0]}, "
-            "so it would write noise. Choose a checkpoint that generates text."
+            f"ar.model={ar.model} lacks {len(missing)} weights of {type(model).__name__}, "
+            f"such as {missing[0]}, so it would write noise. Choose a checkpoint that generates text."
         )
     # The picker applies the checkpoint's generation settings, so `generate` must not apply them again.
     starts = {

@@ -1,4 +1,4 @@
-"""Run a transformers model on many rows' tokens laid end to end, by standing in for its attention function."""
+"""Run a model on many rows' tokens laid end to end, by standing in for its attention function."""
 
 import logging
 from collections.abc import Callable, Sequence
@@ -17,7 +17,7 @@ from pipelines.engines.kv_store import KVStore, Step
 
 logger = logging.getLogger(__name__)
 
-# Vision models that put their images into the decoder's own token stream, and read the text after them causally.
+# Vision models that put images among the decoder's own tokens, and read the text after them causally.
 _PLAIN_VISION_MODELS = {
     *("gemma3", "hunyuan_vl", "idefics3", "llava", "smolvlm"),
     *("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe"),
@@ -78,7 +78,7 @@ class PackedModel:
         return self._run_packed(attend, ids, positions, wanted)
 
     def read_images(self, inputs: dict[str, Any], store: KVStore, slot: int) -> int:
-        """Read a whole prompt the model's own way, into a slot. Returns how far positions then lag behind tokens."""
+        """Read a prompt the model's own way, into a slot. Returns how far its positions lag its tokens."""
         layers = iter(store.layers)
 
         def attend(module: Any, query: Any, key: Any, value: Any, *args: Any, **options: Any) -> Any:
@@ -109,8 +109,8 @@ class PackedModel:
     def _inspect(self) -> None:
         """Run three tokens, to learn each layer's shapes and what it asks of attention.
 
-        With attention stubbed out, a token's logits may depend on nothing but its own id and position. The first
-        and last tokens are alike, so any difference is information that passed between rows some other way.
+        With attention stubbed out, a token's logits may depend only on its own id and position. The first
+        and last tokens are alike, so any difference passed between rows some other way.
         """
 
         def attend(module: Any, query: Any, key: Any, value: Any, *args: Any, **options: Any) -> Any:
@@ -139,7 +139,7 @@ def _windows(model: Any) -> list[int | None]:
     config = model.config.get_text_config(decoder=True)
     layers = DynamicCache(config=model.config).layers
     kinds = set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}
-    if not model._supports_attention_backend or model._is_stateful or kinds or not layers:
+    if not model.is_backend_compatible() or kinds or not layers:
         raise _Unpackable("it has layers of another kind")
     if any(type(layer) not in (DynamicLayer, DynamicSlidingWindowLayer) for layer in layers):
         raise _Unpackable("it caches more than keys and values")

@@ -51,7 +51,7 @@ class Pictured:
 
 
 class Expander:
-    """Expands a further question on the same images by putting its ids after those of the first one's images."""
+    """Expands a further question on the same images by reusing the first one's ids for them."""
 
     def __init__(self, chat: ChatFormat, image_token_id: int) -> None:
         self._chat = chat

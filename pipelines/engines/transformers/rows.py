@@ -72,7 +72,7 @@ class Picker:
         return Row(call, ids, len(ids), budget, len(prompt), seeded(call.seed, self._device), rules, seen)
 
     def advance(self, rows: Sequence[Row], logits: torch.Tensor, decode: Any) -> None:
-        """Give each row its next token, or its `completion`. `logits` is (rows, vocabulary), and is used up."""
+        """Give each row its next token, and its `completion` if that was the last. Overwrites `logits`."""
         logits = logits.to(self._device, torch.float32)
         peaks = logits.amax(-1).tolist()
         scores = {
@@ -121,7 +121,7 @@ def _says_stop(row: Row, decode: Any) -> bool:
 
 
 def _complete(generation: Any, extra: Mapping[str, Any]) -> Any:
-    """A copy with `ar.options.sampling` applied, and transformers' defaults for whatever is still unset."""
+    """A copy under `ar.options.sampling`, with transformers' defaults for whatever is still unset."""
     config = copy.deepcopy(generation)
     for name, value in extra.items():
         if not hasattr(transformers.GenerationConfig(), name):
