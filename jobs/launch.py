@@ -147,9 +147,11 @@ def _exit_code(statuses: Sequence[Status], failures: Sequence[Failure], outcome:
 def _closing_lines(root: Path, statuses: Sequence[Status], outcome: Outcome, exit_code: int) -> list[str]:
     lines = []
     if outcome.generated:
-        rate = outcome.generated / outcome.seconds
+        start = outcome.starting_seconds or 0.0
+        rate = outcome.generated / (outcome.seconds - start)
+        times = f"{duration(outcome.seconds - start)}, after {duration(start)} to start"
         lines.append(
-            f"Generated {outcome.generated:,} in {duration(outcome.seconds)}: {rate:,.2f} samples/s."
+            f"Generated {outcome.generated:,} in {times}: {rate:,.{2 if rate > 10 else 4}f} samples/s."
         )
     if not all(status.progress.complete for status in statuses):
         others = "Other workers are still at it, and this one has nothing left to claim."

@@ -27,6 +27,7 @@ class Outcome:
     stop_signal: int | None = None
     generated: int = 0
     seconds: float = 0.0
+    starting_seconds: float | None = None  # Until the first model was loaded.
 
 
 class Supervisor:
@@ -36,9 +37,10 @@ class Supervisor:
         self._slots: list[Slot] = []
         self._stop_by: float | None = None
         self._outcome = Outcome()
+        self._began = time.monotonic()
 
     def run(self) -> Outcome:
-        began, config = time.monotonic(), self._config
+        config = self._config
         shares = divide_machine(config.workers, [plan.task for plan in self._plans])
         plans, attempt, peers = in_loading_order(self._plans), attempt_id(), len(shares) * slurm_tasks()
         with self._catching_signals():
@@ -58,7 +60,6 @@ class Supervisor:
                 for slot in self._slots:
                     slot.end_processes()
                     slot.leave()
-        self._outcome.seconds = time.monotonic() - began
         return self._outcome
 
     def _tend(self, slot: Slot) -> None:
@@ -67,11 +68,15 @@ class Supervisor:
             match event:
                 case Saved(directory, done, failed) if directory in self._directories:
                     self._outcome.generated += done
+                    self._outcome.seconds = time.monotonic() - self._began
                     self._meter.advance(done, failed)
                 case Saved(_, done, failed):
                     self._meter.describe_thinking(done + failed)
                 case Activity(_, doing, detail):
                     self._meter.describe(doing, detail)
+                    self._outcome.seconds = time.monotonic() - self._began
+                    if doing == "generating" and self._outcome.starting_seconds is None:
+                        self._outcome.starting_seconds = self._outcome.seconds
                 case Failure():
                     self._fail(slot, event)
         slot.renew_lease()

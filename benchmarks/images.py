@@ -1,0 +1,102 @@
+"""Images against a diffusers script that saves PNGs: one job, or a six-point sweep with recaption."""
+
+import io
+import itertools
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from benchmarks.inputs import photo, write_rows
+from benchmarks.race import OURS, Contender, genbatch, parser_for, peer, race, scratch
+from benchmarks.text import TEXT_MODEL, download
+from jobs.reader.rows import Row
+from jobs.store import find_runs
+from jobs.workers.requests import seed_for
+from pipelines.demo import MODEL_DIR
+from pipelines.demo.captions import TRAINING
+from prompt_utils.dialogue import _INSTRUCTIONS
+
+# Side, steps, guidance, dtype, and the script's batch sizes.
+MODELS = {
+    "demo": (64, 10, 2.0, "float32", (16, 64)),
+    "mid": (256, 4, None, "float32", (4, 8)),
+    "gpu": (1024, 4, None, "bfloat16", (1, 8)),
+}
+GUIDANCES, STEPS = (1.0, 3.0, 5.0), (4, 8)
+
+
+def compare_images(ours: Path, theirs: Path) -> str:
+    stored = (record["image"]["bytes"] for run in find_runs(ours) for record in run.records(["image"]))
+    pairs = zip(map(io.BytesIO, stored), sorted(theirs.rglob("*.png")), strict=True)
+    gaps = [np.abs(np.asarray(Image.open(a), int) - np.asarray(Image.open(b), int)) for a, b in pairs]
+    if (mean := np.mean([gap.mean() for gap in gaps])) > 2:
+        raise SystemExit(f"The images of {theirs.name} are {mean:.1f} levels from ours on average.")
+    return f"pixels within {max(gap.max() for gap in gaps)} levels"
+
+
+def once_per_point(*arguments: object) -> Contender:
+    return lambda out: [
+        peer("draw", *arguments, f"guidance={guidance}", f"steps={steps}")(out / f"{guidance}-{steps}")[0]
+        for guidance, steps in itertools.product(GUIDANCES, STEPS)
+    ]
+
+
+def main() -> None:
+    parser = parser_for(__doc__)
+    parser.add_argument("--model", choices=MODELS, default="demo")
+    parser.add_argument("--work", choices=["text2img", "img2img", "sweep"], default="text2img")
+    parser.add_argument("--prompts", type=int, default=64)
+    options = parser.parse_args()
+    side, steps, guidance, dtype, batches = MODELS[options.model]
+    samples = 4 if options.work == "text2img" else 1
+    with scratch() as folder:
+        model = MODEL_DIR
+        if options.model != "demo":
+            from benchmarks.random_dit import save_random_dit
+
+            model = save_random_dit(folder / "model", real_size=options.model == "gpu")
+        rows = []
+        for index, scene in enumerate(TRAINING[:: len(TRAINING) // options.prompts][: options.prompts]):
+            seeds = [seed_for(0, Row(index, "", "", "", ""), sample) for sample in range(samples)]
+            asking = _INSTRUCTIONS["text2img", "recaption"].format(scene.caption)
+            rows.append({"prompt": scene.caption, "seeds": seeds, "asking": asking})
+            if options.work == "img2img":
+                rows[-1]["image"] = str(folder / f"{index}.png")
+                photo(index, side).save(rows[-1]["image"])
+        data = write_rows(folder / "rows.jsonl", rows)
+
+        ours = [f"dit.model={model}", f"dit.dtype={dtype}", f"data.path={data}", f"samples={samples}"]
+        ours += (
+            ["modality=img2img", "dit.strength=0.7"] if options.work == "img2img" else ["modality=text2img"]
+        )
+        ours += [f"dit.size={side}x{side}"]
+        script = (model, data, f"dtype={dtype}", f"side={side}")
+        if options.work == "sweep":
+            rewriter, points = download(TEXT_MODEL), len(GUIDANCES) * len(STEPS)
+            ours += [
+                "-m",
+                "bot_task=recaption",
+                f"ar.model={rewriter}",
+                "ar.temperature=0",
+                "ar.max_tokens=48",
+            ]
+            ours += [
+                f"dit.guidance={','.join(map(str, GUIDANCES))}",
+                f"dit.steps={','.join(map(str, STEPS))}",
+            ]
+            peers = {
+                "script": once_per_point(
+                    *script, f"batch={batches[0]}", f"rewriter={rewriter}", "max_tokens=48"
+                )
+            }
+        else:
+            points = 1
+            ours += [f"dit.steps={steps}"] + [f"dit.guidance={guidance}"] * (guidance is not None)
+            script += (f"steps={steps}", f"guidance={guidance or 0}")
+            peers = {f"batch-{batch}": peer("draw", *script, f"batch={batch}") for batch in batches}
+        race({OURS: genbatch(*ours), **peers}, len(rows) * samples * points, compare_images, options, folder)
+
+
+if __name__ == "__main__":
+    main()

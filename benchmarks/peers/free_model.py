@@ -1,0 +1,30 @@
+"""A model that costs nothing, for genbatch and its peers alike."""
+
+import functools
+import io
+import os
+import zlib
+from pathlib import Path
+
+from PIL import Image
+
+PHOTOS = 16
+
+
+@functools.cache
+def _photo(number: int) -> Image.Image:
+    return Image.open(Path(os.environ["BENCHMARK_PHOTOS"], f"{number}.bmp")).convert("RGB")
+
+
+def picture(row: int) -> Image.Image:
+    return _photo(row % PHOTOS)
+
+
+def answer(prompt: str) -> str:
+    return prompt.upper()
+
+
+def png(row: int, fast: bool) -> bytes:
+    buffer = io.BytesIO()
+    picture(row).save(buffer, "png", **({"compress_type": zlib.Z_RLE} if fast else {}))
+    return buffer.getvalue()
