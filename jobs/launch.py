@@ -56,7 +56,7 @@ def _submit(invocation: Invocation, root: Path, drafts: Sequence[Draft]) -> None
     gpus = config.slurm.gpus
     if gpus is None and drafts[0].job.point.typed("platform") != "cpu" and slurm.cluster_has_gpus():
         gpus = max(draft.job.task.devices_needed for draft in drafts)
-    script = slurm.batch_script(config.slurm, gpus or 0, invocation.arguments, root)
+    script = slurm.batch_script(config.slurm, gpus or 0, invocation, root)
     if config.dry_run:
         print(
             f"\nThe script, for an array of {config.workers} and one last task that waits for it:\n{script}"

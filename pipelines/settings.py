@@ -60,6 +60,7 @@ class Task:
     system_prompt: str | None = None  # `ar.system_prompt`, also where only the image stage runs.
     platform: str = "cpu"
     window: int = 64  # The most requests that an engine may hold at once, unless its batch is larger.
+    shares_devices: bool = False  # Whether the other stage's engine needs room on the same devices.
     trust_remote_code: bool = False
     deploy_config: str | None = None
 

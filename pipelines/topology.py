@@ -44,6 +44,8 @@ def steps_of(task: Task) -> list[Step]:
         steps.append(Step(str(task.dit.engine), replace(task, ar=None)))
     if len(steps) == 2 and steps[0].engine == steps[1].engine and steps[0].kind.joins_stages(task):
         return [Step(steps[0].engine, task)]
+    if task.ar and task.dit and {*(task.ar.devices or [0])} & {*(task.dit.devices or [0])}:
+        return [Step(step.engine, replace(step.task, shares_devices=True)) for step in steps]
     return steps
 
 
@@ -54,7 +56,8 @@ class Engines:
         self._loaded: dict[str, Engine] = {}
 
     def load(self, steps: Sequence[Step]) -> None:
-        self.close(keep={step.weights for step in steps})
+        if self.close(keep={step.weights for step in steps}):
+            gc.collect()
         for step in steps:
             if step.weights not in self._loaded:
                 require_installed(step.engine)
@@ -69,9 +72,11 @@ class Engines:
             return self._think_then_draw(*steps, requests)
         return self._loaded[steps[0].weights].stream(requests, steps[0].task)
 
-    def close(self, keep: Iterable[str] = ()) -> None:
-        for weights in self._loaded.keys() - keep:
+    def close(self, keep: Iterable[str] = ()) -> int:
+        unwanted = self._loaded.keys() - keep
+        for weights in unwanted:
             self._loaded.pop(weights).close()
+        return len(unwanted)
 
     def _think_then_draw(self, thinker: Step, drawer: Step, requests: Iterable[Request]) -> Iterator[Result]:
         thinking: dict[Key, Request] = {}

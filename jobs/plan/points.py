@@ -4,6 +4,7 @@ import copy
 import functools
 import itertools
 import math
+import os
 import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -17,6 +18,8 @@ from jobs.plan.config import Config, compose_groups, explain
 from jobs.plan.overrides import GROUPS, LITERAL_KEYS, MAX_POINTS, Assignment, parse_overrides
 from pipelines.hardware import detect_platform
 from prompt_utils.errors import SettingsError
+
+COMMAND_VARIABLE = "GENBATCH_COMMAND"
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,9 @@ class Invocation:
 
     @property
     def command(self) -> str:
+        """For a Slurm task, the command that submitted it."""
+        if submitted := os.environ.get(COMMAND_VARIABLE):
+            return submitted
         return f"cd {shlex.quote(str(Path.cwd()))} && python -m jobs.generate {shlex.join(self.arguments)}"
 
 

@@ -66,7 +66,7 @@ RULES: dict[str, Rule] = {
     **_stage_rules("dit"),
     "prompt": (str.strip, "more than white space"),
     "samples": _between(1, MAX_SAMPLES),
-    "seed": _between(0, 2**62),
+    "seed": _between(0, 2**63 - 1),
     "ar.max_tokens": _between(1),
     "ar.temperature": _between(0),
     "ar.top_p": (lambda share: 0 < share <= 1, "above 0, and at most 1"),

@@ -21,7 +21,7 @@ _THOUGHT_COLUMNS = [field.name for field in fields(Result) if field.name not in 
 def seed_for(job_seed: int, row: Row, sample: int) -> int:
     """Odd strides keep a row's samples, and the same sample of all rows, apart in the low 32 bits."""
     base, index = (job_seed, row.index) if row.seed is None else (row.seed, 0)
-    return base + (index * 0x9E3779B1 + sample * 0x85EBCA6B) % 2**31
+    return (base + (index * 0x9E3779B1 + sample * 0x85EBCA6B) % 2**31) % 2**63
 
 
 def image_refs(row: Row, sample: int) -> Sequence[ImageRef]:

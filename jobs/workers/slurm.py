@@ -7,11 +7,11 @@ import shutil
 import signal
 import subprocess
 import sys
-from collections.abc import Sequence
 from pathlib import Path
 
 from jobs import ROOT
 from jobs.plan.config import SlurmSettings
+from jobs.plan.points import COMMAND_VARIABLE, Invocation
 from jobs.store.files import unique_name
 from jobs.workers.shares import ATTEMPT_VARIABLE
 from prompt_utils.errors import SettingsError
@@ -40,7 +40,7 @@ def _quote(word: str) -> str:
     return shlex.quote(word).replace("\r", "'$'\\r''")
 
 
-def batch_script(settings: SlurmSettings, gpus: int, arguments: Sequence[str], root: Path) -> str:
+def batch_script(settings: SlurmSettings, gpus: int, invocation: Invocation, root: Path) -> str:
     """The script of every task. Arguments given to it are further overrides."""
     if "\\" in str(root):
         raise SettingsError(
@@ -71,7 +71,7 @@ def batch_script(settings: SlurmSettings, gpus: int, arguments: Sequence[str], r
         f"output.dir={_hydra_quote(root)}",
     ]
     replaced = ("launcher=", "workers=", "dry_run=", "slurm.", "output.dir=")
-    kept = [argument for argument in arguments if not argument.lstrip("+").startswith(replaced)]
+    kept = [argument for argument in invocation.arguments if not argument.lstrip("+").startswith(replaced)]
     command = " ".join(map(_quote, [*python, "-m", "jobs.generate", *kept, *own]))
     return "\n".join(
         [
@@ -80,7 +80,7 @@ def batch_script(settings: SlurmSettings, gpus: int, arguments: Sequence[str], r
             "set -e",
             f"cd {_quote(str(Path.cwd()))}",
             *(settings.setup or ()),
-            f"export {ATTEMPT_VARIABLE}={unique_name()}",
+            f"export {ATTEMPT_VARIABLE}={unique_name()} {COMMAND_VARIABLE}={_quote(invocation.command)}",
             f'exec {command} "$@"\n',  # Signals reach Python only through exec.
         ]
     )

@@ -17,8 +17,6 @@ from jobs.workers.shift import JobError, Shift
 from pipelines.topology import Engines
 from prompt_utils.errors import SettingsError
 
-_POLL_SECONDS = 0.5
-
 
 class Worker:
     def __init__(self, connection: Connection) -> None:
@@ -78,9 +76,10 @@ class Worker:
         while self._work_shift(plan, retrying=False):
             pass
         self._work_shift(plan, retrying=True)
+        pause = 0.1
         while wait and (plan.run.claimed_chunks() & set(plan.run.chunks) or not plan.run.progress().complete):
             self._report(Activity(plan.run.directory, "waiting", "for other workers"))
-            time.sleep(_POLL_SECONDS)
+            time.sleep(pause := min(pause * 1.2, 15))  # Each look costs the file system.
             self._work_shift(plan, retrying=True)
 
     def _work_shift(self, plan: Plan, *, retrying: bool) -> int:
