@@ -3,13 +3,15 @@
     .ci/env omni && python -m benchmarks.hunyuan_cpu
 
 Both run in bfloat16, the only dtype of vLLM-Omni's image stage, and in a network namespace that has only
-loopback, which takes root. Each draws one image to warm up, and then the timed ones.
+loopback. Each draws one image to warm up, and then the timed ones.
 """
 
 import argparse
 import json
 import os
+import re
 import string
+import subprocess
 import sys
 import tempfile
 import time
@@ -28,7 +30,7 @@ from prompt_utils.presets import find_preset
 
 ROOT = Path(__file__).parents[1]
 PYTHONS = {"native": sys.executable, "omni": ROOT / ".venv-omni/bin/python"}
-LOOPBACK_ONLY = ["unshare", "-n", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
+LOOPBACK_ONLY = ["unshare", "-rn", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
 OMNI_ON_CPU = {
     "HF_HUB_OFFLINE": "1",
     "VLLM_HOST_IP": "127.0.0.1",
@@ -36,6 +38,8 @@ OMNI_ON_CPU = {
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
     "DIFFUSION_ATTENTION_BACKEND": "TORCH_SDPA",
+    "TORCHDYNAMO_DISABLE": "1",  # Its one compiled function takes longer to build than it ever saves.
+    "PYTHONDONTWRITEBYTECODE": "",
 }
 SIZES = {
     "hidden": 512,
@@ -103,6 +107,7 @@ def generate(arguments: argparse.Namespace) -> None:
     np.savez(
         arguments.folder / arguments.engine,
         seconds=seconds,
+        own_peak=1024 * int(re.findall(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())[0]),
         thoughts=[(result.think, result.recaption) for result in results],
         images=[np.asarray(result.image) for result in results],
     )
@@ -115,23 +120,28 @@ def measure(engine: str, arguments: argparse.Namespace) -> dict:
     command += ["--engine", engine, "--folder", arguments.folder]
     log, start, peak = arguments.folder / f"{engine}.log", time.perf_counter(), 0
     with log.open("w") as output:
-        process = psutil.Popen(
+        process = subprocess.Popen(
             [*LOOPBACK_ONLY, *command], cwd=ROOT, env=environment | OMNI_ON_CPU, stdout=output, stderr=output
         )
         while process.poll() is None:
+            before = time.process_time()
             with suppress(psutil.NoSuchProcess):  # PSS counts a page that several processes share once.
-                tree = [process, *process.children(recursive=True)]
-                peak = max(peak, sum(member.memory_full_info().pss for member in tree))
-            time.sleep(0.25)
+                root = psutil.Process(process.pid)
+                peak = max(
+                    peak, sum(member.memory_full_info().pss for member in (root, *root.children(True)))
+                )
+            with suppress(subprocess.TimeoutExpired):  # Looking is costly: spend 1% of a core on it.
+                process.wait(0.1 + 100 * (time.process_time() - before))
     seconds = time.perf_counter() - start
     if process.returncode:
         raise SystemExit(f"{log.read_text()[-4000:]}\n{engine} failed.")
     if engine == "omni" and "Handling AR KV reuse" not in log.read_text():
         raise SystemExit("vLLM-Omni did not reuse its KV, so it was not at its best.")
+    saved = np.load(arguments.folder / f"{engine}.npz")
     return {
-        "warm images/s": arguments.prompts / float(np.load(arguments.folder / f"{engine}.npz")["seconds"]),
+        "warm images/s": arguments.prompts / float(saved["seconds"]),
         "whole-process images/s": (arguments.prompts + 1) / seconds,
-        "peak memory, GB": peak / 1e9,
+        "peak memory, GB": max(peak, int(saved["own_peak"])) / 1e9,  # Exact for a single process.
     }
 
 

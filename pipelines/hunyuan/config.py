@@ -26,6 +26,7 @@ _SWITCHES = {
     "use_mixed_mlp_moe": True,
     "use_mla": False,
     "use_qk_norm": True,
+    "vae_downsample_factor": [16, 16],
 }
 
 

@@ -75,12 +75,13 @@ class Slots:
         )
 
     def _make_room(self, slots: int, tokens: int) -> None:
+        """Growing one way trims the other, so that one long row does not cost memory after it has left."""
         _, have_slots, _, capacity, _ = self.own[0].shape
-        more_slots = max(0, slots - have_slots)
-        more_tokens = tokens + _GROWTH - capacity if tokens > capacity else 0
-        if more_slots or more_tokens:
+        if slots > have_slots or tokens > capacity:
+            lengths = (len(ids) - borrowed for ids, borrowed in zip(self.ids, self.borrowed, strict=True))
+            change = (0, 0, 0, max([tokens, *lengths]) + _GROWTH - capacity, 0, 0, 0, slots - have_slots)
             for layer, own in enumerate(self.own):  # One at a time, so that the cache is never held twice.
-                self.own[layer] = F.pad(own, (0, 0, 0, more_tokens, 0, 0, 0, more_slots))
+                self.own[layer] = F.pad(own, change)
 
 
 def _attend(queries: Tensor, common: Tensor, own: Tensor, unseen: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """Where the model's parts get their tensors."""
 
+import json
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from prompt_utils.errors import SettingsError
 
+INDEX_FILE = "model.safetensors.index.json"
 # Given a tensor's name, its shape and the device that wants it.
 Source = Callable[[str, tuple[int, ...], torch.device], Tensor]
 
@@ -40,7 +42,13 @@ class SafetensorsFolder:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.files: dict[str, Path] = {}
-        for file in sorted(folder.glob("model*.safetensors")):
+        files = set(folder.glob("*.safetensors"))
+        if (folder / INDEX_FILE).is_file():  # It tells this release's shards from leftovers.
+            files = {
+                folder / name
+                for name in json.loads((folder / INDEX_FILE).read_bytes())["weight_map"].values()
+            }
+        for file in sorted(files):
             try:
                 with safe_open(file, "pt") as tensors:
                     self.files |= dict.fromkeys(tensors.keys(), file)

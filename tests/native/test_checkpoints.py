@@ -64,6 +64,7 @@ def other(tmp_path_factory):
     assert model.image_head and model.vae_encoder and model.vae_decoder and model.vision
     save_torch_state_dict(dict(weights), folder, max_shard_size="1MB")
     assert len(list(folder.glob("model-*-of-*.safetensors"))) > 5
+    save_file({"lm_head.weight": torch.zeros(1)}, folder / "stale.safetensors")
     return folder, KIND.load(task("text2text", ar={}, model=str(folder))), Plain(config, weights)
 
 

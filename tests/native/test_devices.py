@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -153,7 +154,11 @@ def test_lower_precision_stays_close_to_the_reference(dtype, quantization, least
 
 
 @pytest.mark.slow
-def test_compiling_leaves_results_alone():
-    engine = KIND.load(task("text2img", dit={}, options={"compile": True}))
-    expected = tensors()["t2i_square.image.velocity0_positive"]
-    torch.testing.assert_close(first_velocity(engine), expected, atol=5e-4, rtol=0)
+def test_what_is_compiled_is_one_graph_and_gives_the_same_results(monkeypatch):
+    """Generating and building the kernels is PyTorch's part, and would take a minute."""
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager", fullgraph=True))
+    plain, compiled = (
+        first_velocity(KIND.load(task("text2img", dit={}, quantization="fp8", options={"compile": choice})))
+        for choice in (False, True)
+    )
+    torch.testing.assert_close(compiled, plain)

@@ -12,6 +12,7 @@ from pipelines.contract import Overrides, Request, Thought
 from pipelines.engines.native import KIND
 from pipelines.hunyuan.decoder import Decoder
 from pipelines.hunyuan.model import Model
+from pipelines.hunyuan.slots import Slots
 from pipelines.hunyuan.vae import VaeDecoder
 from prompt_utils.errors import SettingsError
 from prompt_utils.hunyuan import Vocabulary
@@ -55,12 +56,21 @@ def test_sampled_thoughts_depend_on_the_seed_and_not_on_the_batch(engine):
     assert all(result.size for result in together)
 
 
-def test_growing_the_slots_changes_no_reply(engine):
-    job = task("text2text", ar={"max_tokens": 20, "temperature": 0})
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("pipelines.hunyuan.slots._GROWTH", 1)
-        grown = by_key(engine.stream(foxes(2), job))
-    assert grown == by_key(engine.stream(foxes(2), job))
+def test_one_long_row_does_not_multiply_the_cache(engine, monkeypatch):
+    job, requests = task("text2text", ar={"max_tokens": 5, "batch_size": 4}), foxes(9)
+    requests[5].prompt *= 25
+    roomy = by_key(engine.stream(requests, job))
+    monkeypatch.setattr("pipelines.engines.native.writer._TOKENS_PER_ROW", 130)
+    monkeypatch.setattr("pipelines.hunyuan.slots._GROWTH", 1)
+    held, step = [], Slots.step
+
+    def measured(slots, tokens):
+        held.append((len(tokens), slots.own[0].shape[1] * slots.own[0].shape[3]))
+        return step(slots, tokens)
+
+    monkeypatch.setattr(Slots, "step", measured)
+    assert by_key(engine.stream(requests, job)) == roomy
+    assert max(rows for rows, _ in held) == 4 and 300 < max(tokens for _, tokens in held) <= 4 * 130
 
 
 def test_a_cut_thought_is_kept_and_drawn_as_a_later_run_would_draw_it(engine, latents_as_pixels):

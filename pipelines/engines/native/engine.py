@@ -16,14 +16,13 @@ from pipelines.hunyuan.attention import Cache
 from pipelines.hunyuan.config import Config
 from pipelines.hunyuan.model import Model
 from pipelines.hunyuan.prompt import Prompt, prefill
-from pipelines.hunyuan.weights import SafetensorsFolder, Source
+from pipelines.hunyuan.weights import INDEX_FILE, SafetensorsFolder, Source
 from pipelines.settings import Task
 from prompt_utils.errors import SettingsError
 from prompt_utils.hunyuan import FILES, Template
 
-# At the released sizes a token's cache is 128 kB, and an input image is about 5,000 tokens.
-_WRITING_BATCH, _WRITING_BATCH_WITH_IMAGES, _DRAWING_BATCH = 32, 8, 2
-_WEIGHT_FILES = "model*.safetensors"
+_WRITING_BATCH, _DRAWING_BATCH = 32, 2
+_WEIGHT_FILES = ("*.safetensors", INDEX_FILE)
 
 
 class NativeEngine:
@@ -42,7 +41,7 @@ class NativeEngine:
                 f"The model has {len(config.layers)} layers, so it cannot use {len(devices)} devices."
             )
         dtype = getattr(torch, stage.dtype or raw.get("dtype") or raw.get("torch_dtype") or "bfloat16")
-        source = source or SafetensorsFolder(checkpoint_folder(task, only=(*FILES, _WEIGHT_FILES)))
+        source = source or SafetensorsFolder(checkpoint_folder(task, only=FILES + _WEIGHT_FILES))
         try:
             self.model = Model(
                 source, config, devices, dtype, stage.quantization == "fp8", Options.of(task).compile
@@ -63,9 +62,8 @@ class NativeEngine:
         drawing = (task.dit.batch_size or _DRAWING_BATCH) if task.dit else 0
         if task.ar:
             room = max(1, task.window - drawing * len(model.decoder.devices))
-            usual = _WRITING_BATCH_WITH_IMAGES if task.preset.takes_images else _WRITING_BATCH
             writer = Writer(model.decoder, script, opening, keeps_caches=bool(task.dit) and options.kv_reuse)
-            rows = writer.stream(rows, task.ar.batch_size or min(usual, room))
+            rows = writer.stream(rows, task.ar.batch_size or min(_WRITING_BATCH, room))
         if task.dit:
             rows = Painter(model, script, options).stream(rows, drawing)
         for row in rows:

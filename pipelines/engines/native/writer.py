@@ -16,6 +16,8 @@ from pipelines.hunyuan.decoder import Decoder
 from pipelines.hunyuan.prompt import Prompt, prefill
 from pipelines.hunyuan.slots import Slots
 
+_TOKENS_PER_ROW = 4096  # Half a gigabyte of cache at the released sizes.
+
 
 @dataclass
 class Draft:
@@ -55,17 +57,30 @@ class Writer:
         self.entering: list[Draft] = []
 
     def stream(self, rows: Iterator[Row], batch_size: int) -> Iterator[Row]:
-        while True:
-            while len(self.writing) + len(self.entering) < batch_size and (row := next(rows, None)):
-                if not row.result.error:
-                    with row.failing_alone():
-                        self.entering.append(self._draft(row))
-                if row.result.error:
-                    yield row
-            if not (self.writing or self.entering):
-                return
-            self._choose(self._forward())
-            yield from self._retire()
+        for row in rows:
+            if not row.result.error:
+                with row.failing_alone():
+                    draft = self._draft(row)
+            if row.result.error:
+                yield row
+                continue
+            while not self._has_memory_for(draft, batch_size):
+                yield from self._step()
+            self.entering.append(draft)
+            while len(self.writing) + len(self.entering) >= batch_size:
+                yield from self._step()
+        while self.writing or self.entering:
+            yield from self._step()
+
+    def _has_memory_for(self, newcomer: Draft, batch_size: int) -> bool:
+        """Every slot is as long as the longest, so long rows make the batch smaller."""
+        drafts = [*self.writing, *self.entering, newcomer]
+        longest = max(len(draft.prompt.ids) + draft.budget for draft in drafts)
+        return len(drafts) == 1 or len(drafts) * longest <= batch_size * _TOKENS_PER_ROW
+
+    def _step(self) -> Iterator[Row]:
+        self._choose(self._forward())
+        return self._retire()
 
     def _draft(self, row: Row) -> Draft:
         tokens = self.script.to_write(row.request)
