@@ -31,10 +31,17 @@ def assert_parity(folder, requests, fast, modality="text2text", library_settings
     ("kind", "config", "fast"),
     [
         ("llama", {}, True),
+        ("qwen3", {}, True),
         ("mistral", {"sliding_window": 6}, True),
         ("gemma3_text", SLIDING | {"tie_word_embeddings": False}, True),
         ("gpt2", {"tie_word_embeddings": False}, True),
-        ("gemma2", SLIDING | {"tie_word_embeddings": False}, False),
+        ("rwkv", {"attention_hidden_size": 128}, False),
+        (
+            "gemma2",
+            SLIDING
+            | {"tie_word_embeddings": False, "final_logit_softcapping": None, "initializer_range": 0.1},
+            False,
+        ),
         ("qwen3_5_text", LINEAR | {"layer_types": ["linear_attention", "full_attention"]}, False),
         (
             "t5",

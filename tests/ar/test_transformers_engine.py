@@ -223,3 +223,12 @@ def test_preview_shows_every_turn_and_its_stops_without_weights(chat_model, tmp_
     task = tiny.task(str(folder), "text2img", "think_recaption")
     shown = engine_kind(name).preview(task, replace(tiny.requests(1)[0], prompt="a <|im_end|> cat"))
     assert shown.count("[stops at: <|im_end|> (2)") == 2 and "Prompt: a <|im_end|> cat" in shown
+
+
+def test_bfloat16_stays_close_to_float32(chat_model):
+    task, requests = tiny.task(chat_model, dtype="bfloat16", choices=["red", "blue"]), tiny.requests(4)
+    narrow = tiny.run(KIND.load(task), task, requests)
+    wide = tiny.run(KIND.load(tiny.task(chat_model)), task, requests)
+    for ours, exact in zip(narrow, wide, strict=True):
+        assert ours.probabilities == pytest.approx(exact.probabilities, abs=0.08)
+        assert ours.probabilities != exact.probabilities

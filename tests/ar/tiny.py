@@ -153,6 +153,8 @@ def _qwen(kind):
     text = TEXT | {
         "rope_parameters": {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [8, 4, 4]}
     }
+    if third:
+        text["rope_parameters"]["mrope_interleaved"] = True
     if kind == "qwen3_5":
         text["layer_types"] = ["linear_attention", "full_attention"]
         text |= {

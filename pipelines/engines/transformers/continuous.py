@@ -184,7 +184,8 @@ class ContinuousDecoder:
                 self._read_images(seat, seat.picture)
         counts = [min(seat.unread, _ROW_TOKENS) for seat in seats]
         step = Step(self._store, [seat.cached for seat in seats], counts)
-        ids, positions = [], []
+        ids: list[int] = []
+        positions: list[int] = []
         for seat, count in zip(seats, counts, strict=True):
             ids += seat.row.ids[seat.cached : seat.cached + count]
             positions += range(seat.cached - seat.lag, seat.cached - seat.lag + count)

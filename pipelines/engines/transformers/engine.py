@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+import torch
 import transformers
 
 from pipelines.contract import Request, Result
@@ -14,6 +15,7 @@ from pipelines.engines.transformers.continuous import ContinuousDecoder
 from pipelines.engines.transformers.packing import PackedModel
 from pipelines.engines.transformers.padded import PaddedDecoder
 from pipelines.engines.transformers.rows import Picker
+from pipelines.engines.transformers.widening import widen_linear_layers
 from pipelines.settings import Task
 from prompt_utils.errors import SettingsError
 
@@ -88,6 +90,8 @@ def _load_model(checkpoint: Checkpoint, task: Task) -> Any:
             f"ar.model={ar.model} lacks {len(missing)} weights of {type(model).__name__}, "
             f"such as {missing[0]}, so it would write noise. Choose a checkpoint that generates text."
         )
+    if task.platform == "cpu" and torch.backends.mkldnn.is_available():
+        widen_linear_layers(model)
     # The picker applies the checkpoint's generation settings, so `generate` must not apply them again.
     starts = {
         name: getattr(checkpoint.generation, name) for name in ("bos_token_id", "decoder_start_token_id")

@@ -46,7 +46,7 @@ class PackedModel:
     @classmethod
     def adopt(cls, model: Any) -> "PackedModel | None":
         """None for a model that only `generate` can run. Outside our passes, the model attends as before."""
-        config = model.get_decoder().config
+        config = model.config.get_text_config(decoder=True)
         if model.config.is_encoder_decoder or config._attn_implementation != "sdpa":
             return None
         config._attn_implementation_internal = _NAME

@@ -1,5 +1,6 @@
 """The general path: `generate` on batches of similar length. It serves any architecture."""
 
+import inspect
 from typing import Any
 
 import torch
@@ -25,6 +26,11 @@ class PaddedDecoder:
         self._batch = self._largest_batch = batch
         self._window = max(window, batch)
         self._waiting: list[Call] = []
+        # Left padding shifts a row's tokens, unless the model is told their positions and heeds them.
+        self._pads = model.config.is_encoder_decoder or (
+            "position_ids" in inspect.signature(model.forward).parameters
+            and not getattr(checkpoint.text_config, "attn_temperature_tuning", False)
+        )
 
     def __len__(self) -> int:
         return len(self._waiting)
@@ -63,6 +69,8 @@ class PaddedDecoder:
     def _generate(self, calls: list[Call]) -> list[Completion]:
         inputs = self._collate(calls)
         rows = [self._start(call, inputs, at) for at, call in enumerate(calls)]
+        if not (self._pads or inputs["attention_mask"].all()):
+            raise _Unbatchable
         if len({row.budget for row in rows}) > 1:
             raise _Unbatchable  # Carrying on for the others would take a row past the context.
 

@@ -135,7 +135,7 @@ def _complete(generation: Any, extra: Mapping[str, Any]) -> Any:
     for name, off in _UNSUPPORTED.items():
         if (value := getattr(config, name, None)) not in (None, off):
             raise SettingsError(
-                f"This model is set to decode with {name}={value}, which the transformers engine does not do. "
+                f"This model decodes with {name}={value}, which the transformers engine does not do. "
                 f"Set +ar.options.sampling.{name}={'null' if off is None else off} to decode without it."
             )
     return config

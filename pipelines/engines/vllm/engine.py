@@ -57,7 +57,7 @@ def engine_arguments(task: Task) -> dict[str, Any]:
     ar = task.ar
     assert ar is not None
     options = {name: value for name, value in ar.options.items() if name != "sampling"}
-    arguments = {
+    arguments: dict[str, Any] = {
         "model": ar.model,
         "revision": ar.revision,
         "tokenizer_revision": ar.revision,
