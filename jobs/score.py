@@ -4,6 +4,7 @@ import argparse
 import json
 import sys
 from collections.abc import Sequence
+from contextlib import redirect_stdout
 from pathlib import Path
 
 from jobs.cli import run_command
@@ -57,7 +58,8 @@ def main(arguments: Sequence[str]) -> int:
     directory, scorer, as_json = (options.pop(name) for name in ("directory", "scorer", "json"))
 
     try:
-        scores = score_points(find_points([directory]), scorer, ScoreOptions(**options))
+        with redirect_stdout(sys.stderr):  # A user's function may print.
+            scores = score_points(find_points([directory]), scorer, ScoreOptions(**options))
     except JudgeError as error:
         print(f"error: {error}", file=sys.stderr)
         return 1

@@ -16,6 +16,7 @@ from jobs.generate import parse_arguments
 from jobs.plan.drafts import draft_all
 from jobs.plan.joining import agree
 from jobs.plan.naming import OUTPUTS
+from jobs.plan.overrides import KEY_TYPES
 from jobs.reader.columns import VALUE_ROLES
 from jobs.store import Run
 from jobs.store.images import encode_image
@@ -61,7 +62,11 @@ class RedoCommands:
         kept += [f"{key}={settings[key]}" for key in detected if manifest.asked.get(key) != settings[key]]
         self._generate = f"{self._start}jobs.generate {shlex.join(kept)}"
         row_values = (f"data.{role}_column" for role in VALUE_ROLES if role != "seed")
-        self._rows_are_text = not takes_images(run) and not any(key in settings for key in row_values)
+        # A user's own config group may set `data.*` or `output.dir` where no argument shows it.
+        has_own_group = any(key not in KEY_TYPES and ".options." not in key for key in typed)
+        self._may_be_plain = not (
+            takes_images(run) or has_own_group or any(key in settings for key in row_values)
+        )
 
     def of(self, record: Record) -> str:
         if self._is_plain(record):
@@ -80,7 +85,7 @@ class RedoCommands:
         is_text = "prompt" in settings or "data.template" in settings or prompt in source.values()
         survives_a_paste = 0 < len(prompt) <= _LONGEST_ARGUMENT and prompt.replace("\n", "").isprintable()
         is_rich = not _NOT_PLAIN_TEXT.isdisjoint(map(str.lower, source))
-        return self._rows_are_text and is_text and survives_a_paste and not (is_rich or borrows_thoughts)
+        return self._may_be_plain and is_text and survives_a_paste and not (is_rich or borrows_thoughts)
 
 
 def redo(run: Run, index: int, sample: int) -> Result:

@@ -71,6 +71,13 @@ def test_a_scored_sweep_can_be_charted_searched_filtered_and_ranked(swept, visit
     assert "where tag is two" in page.text_content("#summary-note")
 
 
+def test_a_single_run_is_charted_against_a_column_of_its_input(drawn, visit):
+    genbatch.open_run(drawn).score(lambda row: len(row["include"]))
+    page = visit(drawn)
+    assert page.locator("#chart circle title").all_text_contents() == ["one: 1.000", "two: 1.250"]
+    assert page.locator("#summary td:first-child").all_text_contents() == ["all rows", "one", "two"]
+
+
 def test_a_thumbnail_opens_at_full_size_and_arrows_compare_points(tmp_path, visit):
     settings = ("-m", *DRAW, "dit.size=512x400", "dit.steps=2,3", f"seed={2**60 + 1}")
     page = visit(make_run(tmp_path / "run", [{"prompt": "a"}, {"prompt": "b"}], *settings))
@@ -78,7 +85,7 @@ def test_a_thumbnail_opens_at_full_size_and_arrows_compare_points(tmp_path, visi
     assert page.locator("#grid img").first.evaluate(width) == 320
     page.locator(".tile").first.click()
     assert page.locator("#stage img").evaluate(width) == 512
-    assert f"seed {2**60 + 1}" in page.text_content("#details")
+    assert str(2**60 + 1) in page.text_content("#details")
     page.keyboard.press("ArrowRight")
     page.keyboard.press("ArrowDown")
     assert "dit.steps=3 prompt=b seed=" in page.text_content("#command")

@@ -36,7 +36,9 @@ def _in_pieces(records: Iterable[Record], limit: int) -> Iterator[Iterator[Recor
 
 
 def _write_table(path: Path, records: Iterable[Record], schema: pa.Schema) -> None:
-    with pq.ParquetWriter(path, schema, compression="zstd", write_statistics=["row", "sample"]) as writer:
+    with pq.ParquetWriter(
+        path, schema, compression="zstd", use_dictionary=False, write_statistics=["row", "sample"]
+    ) as writer:
         for group in _in_pieces(records, ROW_GROUP_BYTES):
             writer.write_table(pa.Table.from_pylist(list(group), schema))
 

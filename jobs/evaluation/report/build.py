@@ -13,12 +13,13 @@ from tqdm import tqdm
 
 from jobs.evaluation.destination import require_outside_runs, require_unused
 from jobs.evaluation.inputs import Inputs, draws, takes_images
-from jobs.evaluation.points import Point
+from jobs.evaluation.points import Point, typed_settings
 from jobs.evaluation.report.grid import Grid
 from jobs.evaluation.report.pictures import Pictures
 from jobs.evaluation.scoring.scorer import Metric
 from jobs.evaluation.scoring.sheet import read_marks, stored_metrics
 from jobs.evaluation.scoring.summary import compare, tally_run
+from jobs.store import Run
 from jobs.store.files import publish_text
 from prompt_utils.errors import SettingsError
 
@@ -105,12 +106,21 @@ def _describe(point: Point) -> dict[str, Any]:
     return {
         "label": point.label,
         "values": list(point.varied.values()),
+        "model": _model_name(point.run),
         "draws": draws(point.run),
         "samples": manifest.samples,
         **{name: getattr(progress, name) for name in ("wanted", "done", "failed", "missing")},
         "settings": manifest.settings,
         "command": manifest.command,
     }
+
+
+def _model_name(run: Run) -> str:
+    typed, settings = typed_settings(run), run.manifest.settings
+    keys = [key for key in ("ar.model", "dit.model") if key in settings]
+    return " and ".join(
+        dict.fromkeys(settings[key] if key in typed else typed.get("model", settings[key]) for key in keys)
+    )
 
 
 def _notes(points: Sequence[Point], limit: int, outdated: Sequence[Metric]) -> Iterator[str]:

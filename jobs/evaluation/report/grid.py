@@ -1,7 +1,7 @@
 """The page's grid: a row for each prompt, with each point's samples of it."""
 
 import json
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -66,13 +66,15 @@ class Grid:
 
     def filters(self) -> list[str]:
         """The input's columns that sort its rows into a few groups, such as GenEval's `tag`."""
-        values: dict[str, set[str | float]] = defaultdict(set)
+        values: dict[str, Counter[str | float]] = defaultdict(Counter)
         for row in self._rows.values():
             for column, value in json.loads(row["source"]).items():
-                if isinstance(value, str | int | float) and len(values[column]) <= _MOST_GROUPS:
-                    values[column].add(value)
-        most = min(_MOST_GROUPS, len(self._rows) - 1)
-        useful = [column for column, seen in values.items() if 1 < len(seen) <= most and column != "prompt"]
+                is_label = isinstance(value, str | int | float) and value not in (row["id"], row["prompt"])
+                if is_label and len(values[column]) <= _MOST_GROUPS:
+                    values[column][value] += 1
+        useful = [
+            name for name, seen in values.items() if 1 < len(seen) <= min(_MOST_GROUPS, seen.total() - 1)
+        ]
         return useful[:_MOST_FILTERS]
 
     def rows(self, filters: Sequence[str]) -> list[dict[str, Any]]:

@@ -15,6 +15,7 @@ from pipelines.hardware import usable_cores
 
 THUMBNAIL_SIDE = 320
 FOLDERS = FULL, THUMBNAILS = "images", "thumbnails"
+_INPUT_SIDE = 4096
 _WAITING = 32
 
 
@@ -42,6 +43,7 @@ class Pictures:
     def add_input(self, ref: ImageRef) -> dict[str, str]:
         """As the model saw it: upright, in a format that browsers show, and without the photo's metadata."""
         image = ref.load()
+        image.thumbnail((_INPUT_SIDE, _INPUT_SIDE))
         image.info = {}
         return self.add(encode_image(image, "jpeg"), "jpg", image.size)
 

@@ -98,12 +98,11 @@ def compare(
     groups = {group for each in tallies for group in each if group}
     for group in (None, *sorted(groups, key=lambda group: (group[0], natural_order(group[1])))):
         members = [(point, each[group]) for point, each in zip(points, tallies, strict=True) if group in each]
-        scored = [(point, tally) for point, tally in members if tally.prompt_means]
-        pick = min if lower_is_better else max
-        best = pick(scored, key=lambda pair: fmean(pair[1].prompt_means.values())) if scored[1:] else None
-        for point, tally in members:
-            is_best = best is not None and point is best[0]
-            gap = _paired_gap(point, tally, *best) if best and not is_best else Estimate()
+        means = {n: fmean(t.prompt_means.values()) for n, (_, t) in enumerate(members) if t.prompt_means}
+        best = (min if lower_is_better else max)(means, key=means.__getitem__) if len(means) > 1 else None
+        for number, (point, tally) in enumerate(members):
+            is_best = best is not None and means.get(number) == means[best]
+            gap = Estimate() if best is None or is_best else _paired_gap(point, tally, *members[best])
             yield Line(point, group, tally, is_best, gap)
 
 

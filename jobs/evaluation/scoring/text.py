@@ -50,5 +50,5 @@ def text_scorer(name: str, run: Run, column: str | None) -> Scorer:
             raise RowError(f"no reference: the row has nothing in {column!r}")
         return TEXT_MEASURES[name](record["text"] or "", references)
 
-    metric = Metric(name, f"{name} against {column}", fingerprint_of([name, column]), name == "cer")
-    return Scorer(metric, score)
+    description = f"the {'character error' if name == 'cer' else 'exact match'} rate against {column}"
+    return Scorer(Metric(name, description, fingerprint_of([name, column]), name == "cer"), score)

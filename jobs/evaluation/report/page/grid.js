@@ -81,7 +81,7 @@ function gridRow(row) {
     "th",
     { scope: "row" },
     html("div", { class: "prompt", dir: "auto" }, clipped(row.prompt, 600)),
-    html("div", { class: "quiet" }, [row.id, ...row.groups].map((text) => clipped(text, 60)).join(" · ")),
+    html("div", { class: "quiet" }, [row.id, ...row.groups.filter((text) => text !== "(none)")].map((text) => clipped(text, 60)).join(" · ")),
     inputs.map((picture) => pictureLink(picture, picture.thumbnail, "An input image")),
   );
   const cells = row.cells.map((cell, point) => {
@@ -106,7 +106,7 @@ function tile(row, point, number) {
     kind === "image"
       ? html("img", { loading: "lazy", src: sample.image.thumbnail, alt: clipped(row.prompt, 100) })
       : html("span", { class: "words", dir: "auto" }, clipped(text, 600) || "(empty)"),
-    score !== null && html("span", { class: "score" }, String(Number(score.toFixed(2)))),
+    score !== null && html("span", { class: "score" }, score.toFixed(2)),
     STATUS_TESTS.warned(sample) && html("span", { class: "flag", title: sample.warnings?.join("\n") ?? "cut" }, "!"),
   );
 }

@@ -3,9 +3,10 @@
 
 function renderHeading() {
   const total = (name) => report.points.reduce((sum, point) => sum + point[name], 0);
-  const shared = (key) => new Set(report.points.map((point) => point.settings[key])).size === 1;
+  const distinct = (read) => clipped([...new Set(report.points.map(read))].join(", "), 120);
   const facts = [
-    ...["modality", "ar.model", "dit.model"].filter(shared).map((key) => report.points[0].settings[key]),
+    distinct((point) => point.settings.modality),
+    distinct((point) => point.model),
     report.points.length > 1 && counted(report.points.length, "point"),
     `${count(total("done"))} of ${counted(total("wanted"), "sample")} done`,
   ];
@@ -34,10 +35,9 @@ function connectScores() {
   const variety = report.varied.map((_, index) => new Set(report.points.map((point) => point.values[index])).size);
   view.axis = Math.max(0, variety.indexOf(Math.max(...variety)));
   show("metric", options(report.metrics.map((metric) => metric.name)));
-  show("axis", options(report.varied));
+  show("axis", options(axes));
   $("axis").value = view.axis;
-  $("axis-label").hidden = !report.varied.length;
-  $("chart").classList.toggle("absent", report.points.length === 1);
+  for (const id of ["axis-label", "chart"]) $(id).toggleAttribute("hidden", !axes.length);
   for (const name of ["metric", "axis"]) {
     $(name).addEventListener("change", () => {
       view[name] = Number($(name).value);
@@ -52,6 +52,7 @@ function connectSize() {
   const columns = report.points.reduce((sum, point) => sum + columnsFor(point.samples), 0);
   const room = innerWidth - 330 - 17 * report.points.length;
   $("size").value = Math.max(72, Math.min(208, Math.floor((room / columns - 4) / 8) * 8));
+  $("grid").style.setProperty("--text", `${Math.max(260, Math.min(900, room / report.points.length))}px`);
   $("size-label").hidden = !report.points.some((point) => point.draws);
   $("size").addEventListener("input", resize);
   resize();

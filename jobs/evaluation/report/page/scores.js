@@ -4,9 +4,15 @@
 const PLOT = { left: 52, right: 624, top: 12, bottom: 186 };
 const SERIES_COLOURS = 8;
 
+// A single run has no swept setting, so it is charted against a column of its input.
+const isSingle = report.points.length === 1;
+const axes = isSingle ? report.filters : report.varied;
+const labelsOf = (line) => (isSingle ? [line.value ?? "all rows"] : report.points[line.point].values);
+const leftOut = (line) => line.failed + line.missing + line.unscored;
+
 // Means are worked out for each column alone, so they follow the first filter that is set.
 function chosenGroup() {
-  const filter = view.groups.findIndex((value) => value !== null);
+  const filter = isSingle ? -1 : view.groups.findIndex((value) => value !== null);
   return filter < 0 ? [null, null] : [report.filters[filter], view.groups[filter]];
 }
 
@@ -14,30 +20,28 @@ function renderScores() {
   const metric = report.metrics[view.metric];
   if (!metric) return;
   const [column, value] = chosenGroup();
-  const lines = metric.lines.filter((line) => line.column === column && line.value === value);
-  renderChart(lines.filter((line) => line.mean !== null));
-  renderSummary(lines);
+  const chosen = metric.lines.filter((line) => line.column === column && line.value === value);
+  const byColumn = isSingle ? metric.lines.filter((line) => line.column === axes[view.axis]) : [];
+  renderChart((isSingle ? byColumn : chosen).filter((line) => line.mean !== null));
+  renderSummary([...chosen, ...byColumn]);
   show(
     "summary-note",
     `${metric.description[0].toUpperCase()}${metric.description.slice(1)}`,
-    column === null ? "" : `, where ${column} is ${value}`,
+    column !== null && `, where ${column} is ${value}`,
     `. ${metric.lower_is_better ? "Lower" : "Higher"} is better. Intervals are over prompts.`,
-    lines.some(leftOut) && " * Failed, missing and unscored samples are not in the mean.",
+    chosen.some(leftOut) && " * Failed, missing and unscored samples are not in the mean.",
   );
 }
-
-const leftOut = (line) => line.failed + line.missing + line.unscored;
-const valuesOf = (point) => (report.varied.length ? point.values : [point.label]);
 
 function renderSummary(lines) {
   const interval = (line) => (line.low === null ? "–" : `${decimal(line.low)} – ${decimal(line.high)}`);
   const tallies = ["scored", "failed", "missing", "unscored"];
-  const names = report.varied.length ? report.varied : ["run"];
+  const names = isSingle ? [axes[view.axis]] : axes;
   const row = (line) =>
     html(
       "tr",
       { class: line.best ? "best" : "" },
-      valuesOf(report.points[line.point]).map((text) => html("td", { title: text }, clipped(text, 40))),
+      labelsOf(line).map((text) => html("td", { title: text }, clipped(text, 40))),
       html("td", { class: "number" }, line.mean === null ? "–" : decimal(line.mean), leftOut(line) && "*"),
       html("td", { class: "number" }, interval(line)),
       tallies.map((name) =>
@@ -66,17 +70,17 @@ function horizontalScale(values) {
   const isNumeric = values.every((value) => value.trim() && Number.isFinite(Number(value)));
   const place = (value) => (isNumeric ? Number(value) : values.indexOf(value));
   const [low, high] = [Math.min(...values.map(place)), Math.max(...values.map(place))];
-  const margin = isNumeric ? 36 : 80;
+  const margin = isNumeric ? 36 : (PLOT.right - PLOT.left) / values.length / 2;
   const share = (value) => (low === high ? 0.5 : (place(value) - low) / (high - low));
   return { isNumeric, x: (value) => PLOT.left + margin + share(value) * (PLOT.right - PLOT.left - 2 * margin) };
 }
 
 function renderChart(lines) {
   if (!lines.length) return [show("chart"), show("legend")];
-  const valueOf = (line) => valuesOf(report.points[line.point])[view.axis];
+  const valueOf = (line) => labelsOf(line)[isSingle ? 0 : view.axis];
   const seriesOf = (line) =>
     report.varied
-      .map((key, index) => `${key}=${report.points[line.point].values[index]}`)
+      .map((key, index) => `${key}=${labelsOf(line)[index]}`)
       .filter((_, index) => index !== view.axis)
       .join(" ");
   const values = [...new Set(lines.map(valueOf))];
@@ -91,7 +95,7 @@ function renderChart(lines) {
     // Series stand a little apart, so that their intervals do not hide each other.
     const at = (line) => x(valueOf(line)) + (index - (names.length - 1) / 2) * Math.min(8, 40 / names.length);
     const members = lines.filter((line) => seriesOf(line) === name).sort((a, b) => at(a) - at(b));
-    const tip = (line) => svg("title", {}, `${report.points[line.point].label}: ${decimal(line.mean)}`);
+    const tip = (line) => svg("title", {}, `${labelsOf(line).join(", ")}: ${decimal(line.mean)}`);
     return svg(
       "g",
       { class: colour(index) },
@@ -102,7 +106,7 @@ function renderChart(lines) {
       ]),
     );
   });
-  const labelLength = Math.max(6, Math.floor(72 / values.length));
+  const labelLength = Math.max(2, Math.floor(80 / values.length) - 1);
   show(
     "chart",
     ticks.map((tick) => [
@@ -110,7 +114,7 @@ function renderChart(lines) {
       svg("text", { x: PLOT.left - 8, y: y(tick) + 4, "text-anchor": "end" }, String(tick)),
     ]),
     values.map((value) => svg("text", { x: x(value), y: PLOT.bottom + 18 }, clipped(value, labelLength))),
-    svg("text", { x: (PLOT.left + PLOT.right) / 2, y: PLOT.bottom + 38 }, report.varied[view.axis]),
+    svg("text", { x: (PLOT.left + PLOT.right) / 2, y: PLOT.bottom + 38 }, axes[view.axis]),
     series,
   );
   show(

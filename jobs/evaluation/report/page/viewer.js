@@ -32,7 +32,7 @@ function renderDetails(row, point, number, sample) {
     `id ${row.id}`,
     `row ${row.row}`,
     `sample ${number}`,
-    sample && `seed ${sample.seed}`,
+    sample && `seed\u00a0${sample.seed}`,
     sample?.width && `${sample.width}×${sample.height}`,
   ];
   const scores = report.metrics.map((metric, index) => {
