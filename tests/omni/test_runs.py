@@ -2,6 +2,7 @@
 
 import io
 import json
+import os
 import re
 import subprocess
 import sys
@@ -12,10 +13,12 @@ import numpy as np
 import psutil
 import pyarrow.parquet as pq
 import pytest
+import torch
 import yaml
 from PIL import Image
 
 from jobs import ROOT
+from tests.omni.checkpoint import Sizes, build
 from tests.omni.tasks import PARITY
 
 pytestmark = pytest.mark.omni
@@ -42,6 +45,7 @@ class Run:
                 *(f"output.dir={self.directory}", *overrides),
             ],
             cwd=ROOT,
+            env=os.environ | {"OMNI_CPU_SAVE_KV": str(folder)},
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             text=True,
@@ -51,7 +55,7 @@ class Run:
         try:
             self.output = self.process.communicate(timeout=TIMEOUT_S)[0]
         finally:
-            self.process.kill()
+            self.process.terminate()  # It ends its workers.
         assert self.process.returncode == code, self.output + self.log[-6000:]
         assert "omni_cpu refused" not in self.log
         return self
@@ -63,6 +67,11 @@ class Run:
     @property
     def reused_lengths(self):
         return sorted(map(int, re.findall(r"KV reuse with positive_reuse_len=(\d+)", self.log)))
+
+    @property
+    def prefix_kv(self):
+        """For each image drawn: (keys or values, guidance branch, token, head, channel)."""
+        return [torch.load(path) for path in self.directory.parent.glob("*.kv")]
 
     def rows(self, point=""):
         parts = sorted(self.directory.glob(f"{point}{'/' if point else ''}data/*.parquet"))
@@ -113,20 +122,31 @@ def test_a_bad_request_fails_its_own_row_only(joined):
     assert "<img>" in errors[2]
 
 
-def test_stored_thoughts_give_the_images_that_reused_kv_gave(checkpoint, joined, tmp_path):
-    """Scrambled KV would also log a reuse. This run has its own deploy file, and a sweep for contrast."""
+def test_reused_kv_equals_what_stored_thoughts_recompute(checkpoint, joined, tmp_path):
+    """Scrambled or shifted KV would also log a reuse. This run also has a deploy file of its own."""
     stages = [{"stage_id": 0}, {"stage_id": 1, "devices": "0", "enforce_eager": True}]
     (tmp_path / "deploy.yaml").write_text(yaml.safe_dump({"stages": stages}))
-    overrides = ("-m", "+modality=text2img", "+topology=dit", "+bot_task=think_recaption", "dit.size=128x128")
-    overrides += (f"deploy_config={tmp_path / 'deploy.yaml'}", "dit.guidance=2.5,2")
-    run = Run(checkpoint, tmp_path, joined.directory, *overrides).finish(3)
-    same, other = run.rows("*2.5"), run.rows("*2.0") or run.rows("*2")
-    assert run.log.count("vLLM-Omni deploy file") == 1
+    overrides = ("+modality=text2img", "+topology=dit", "+bot_task=think_recaption", "dit.size=128x128")
+    run = Run(checkpoint, tmp_path, joined.directory, *overrides, f"deploy_config={tmp_path / 'deploy.yaml'}")
+    assert thoughts(run.finish(3).rows()) == thoughts(joined.rows())
     assert not run.reused_lengths
-    for index in GOOD:
-        reference = joined.rows()[index]
-        print("@@", distance(same[index], reference), distance(other[index], reference))
-        assert 2 * distance(same[index], reference) < distance(other[index], reference)
+
+    def agree(first, second):
+        errors = (first - second).norm(dim=(0, 3, 4)) / first.norm(dim=(0, 3, 4))
+        print("@@", errors.median(), errors.max(), (errors > 0.1).sum())
+        return (errors > 0.1).sum() <= 2  # Rounding may send a token or two to another expert.
+
+    assert len(joined.prefix_kv) == len(GOOD)
+    for reused in joined.prefix_kv:
+        assert sum(kv.shape == reused.shape and agree(kv, reused) for kv in run.prefix_kv) == 1
+
+
+def test_the_distilled_image_stage_edits_alone(checkpoint, tmp_path):
+    distilled = build(tmp_path / "distilled", Sizes(base_size=128, distilled=1))
+    rows = [{"prompt": "Add a hat", "images": pictures(1)}]
+    run = Run(distilled, tmp_path, rows, "+modality=img2img", "+topology=dit").finish(0)
+    assert [size(row) for row in run.rows()] == [CHOSEN]  # Also the input image's bucket.
+    assert [kv.shape[1] for kv in run.prefix_kv] == [1]  # It has no negative branch.
 
 
 def test_an_automatic_size_is_drawn_in_two_passes_from_the_same_thoughts(checkpoint, joined, tmp_path):
@@ -176,11 +196,12 @@ def test_edits_reuse_kv_and_a_dead_stage_ends_the_job_with_them_saved(checkpoint
     next(process for process in family if process.pid == drawing).kill()
     run.finish(1)
 
+    assert "target size=96x160 (AR ratio_idx=12)" in run.log
     for process in family:
         with suppress(psutil.NoSuchProcess):
             assert process.status() == psutil.STATUS_ZOMBIE
     assert min(run.reused_lengths) > 128  # The input images' KV was handed over too.
-    status = subprocess.run(
-        [sys.executable, "-m", "jobs.status", run.directory, "--json"], cwd=ROOT, capture_output=True
-    )
-    print("@@", run.output, status.stdout, [(size(r), r["error"]) for r in run.rows()])
+    assert "EngineDeadError" in run.output
+    command = [sys.executable, "-m", "jobs.status", run.directory, "--json"]
+    status = json.loads(subprocess.run(command, cwd=ROOT, capture_output=True).stdout)
+    assert status["done"] >= 2 and status["missing"] and not status["failed"]

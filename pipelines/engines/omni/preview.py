@@ -13,7 +13,7 @@ from prompt_utils.presets import find_preset
 
 
 def preview(task: Task, request: Request) -> str:
-    folder = checkpoint_folder(task, only=list(FILES))
+    folder = checkpoint_folder(task, only=FILES)
     try:
         template = Template(folder, task.preset, task.system_prompt)
     except MissingSystemPrompt:

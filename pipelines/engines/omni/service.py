@@ -77,8 +77,17 @@ class Service:
     def close(self) -> None:
         if self._loop.is_closed():
             return
+        self.submit(_cancel_tasks()).result()
         self._loop.call_soon_threadsafe(self._loop.stop)
         self._thread.join()
         self._omni.shutdown()
         self._loop.close()
         self._folder.cleanup()
+
+
+async def _cancel_tasks() -> None:
+    tasks = asyncio.all_tasks() - {asyncio.current_task()}
+    for task in tasks:
+        task.cancel()
+    if tasks:
+        await asyncio.wait(tasks, timeout=5)  # A dead stage never confirms an abort.
