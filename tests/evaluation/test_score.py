@@ -225,3 +225,12 @@ def test_a_judge_that_cannot_load_is_an_error_and_no_score(rough, capsys):
     assert "these weights are damaged" in capsys.readouterr().err
     with pytest.raises(SettingsError, match=r"vqa sets output\.dir itself"):
         run_main(score, rough, "--scorer", "vqa", "output.dir=elsewhere")
+
+
+@pytest.mark.slow
+def test_vqa_follows_a_repaired_and_grown_run(rough, scored, monkeypatch):
+    assert counts(scored(rough, "vqa", *JUDGE)[0]) == (10, 2, 0, 0)
+    monkeypatch.setenv("ENGINE_MENDED", "1")
+    make_run(rough, ROUGH_ROWS, *DRAW, "samples=3", "output.image_format=jpeg")
+    assert counts(scored(rough, "vqa", *JUDGE)[0]) == (18, 0, 0, 0)
+    assert all(row["scores"]["vqa"] == red(row) / 255 for row in genbatch.open_run(rough))
