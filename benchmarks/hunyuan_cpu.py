@@ -82,6 +82,8 @@ def task_for(arguments: argparse.Namespace) -> Task:
         ar.batch_size, dit.batch_size = arguments.omni_ar_batch, arguments.omni_dit_batch
         # A cache just large enough, where vLLM would otherwise take a share of all memory.
         ar.options = {"max_model_len": 1024, "kv_cache_memory_bytes": 2**26}
+        # The image stage in the calling process, which saves two others their memory and start-up.
+        dit.options = {"inline_diffusion": True, "distributed_executor_backend": "uni"}
     preset = find_preset("text2img", "think_recaption")
     return Task(preset, ar, dit, SYSTEM_PROMPT, trust_remote_code=arguments.engine == "omni")
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate
 
 import torch
 from torch import Tensor
@@ -69,10 +70,10 @@ def prefill(
     for index, (prompt, cache) in enumerate(zip(prompts, known, strict=True)):
         waiting.append(prompt.after(cache.reusable_for(prompt.ids), decoder))
         embeddings, positions, runs = zip(*waiting, strict=True)
-        ends = torch.tensor([run.length for run in runs]).cumsum(0)
+        ends = list(accumulate(run.length for run in runs))
         if ends[-1] >= _TOKENS_PER_PASS or index == len(prompts) - 1:
             attention = RunAttention(runs, keep=True)
-            batch = decoder.plan(attention, torch.cat(positions), wanted=(ends - 1).tolist())
+            batch = decoder.plan(attention, torch.cat(positions), wanted=[end - 1 for end in ends])
             outputs.append(decoder(torch.cat(embeddings), batch))
             for run, piece in zip(runs, attention.kept, strict=True):
                 caches.append(Cache(prompts[len(caches)].ids, (*run.past.pieces, piece)))

@@ -55,7 +55,7 @@ class Slots:
         """Append one token to each row, and return the hidden states that follow."""
         positions, borrowed = torch.tensor([len(ids) for ids in self.ids]), torch.tensor(self.borrowed)
         places = positions - borrowed
-        rows, shared, longest = len(tokens), len(self.shared.ids), int(places.max()) + 1
+        rows, shared, longest = len(tokens), len(self.shared.ids), max(self._lengths()) + 1
         self._make_room(rows, longest)
         unseen = torch.cat(
             [torch.arange(shared) >= borrowed[:, None], torch.arange(longest) > places[:, None]], 1
@@ -74,12 +74,15 @@ class Slots:
             self.decoder.embed(tokens), self.decoder.plan(attend, positions[:, None].expand(-1, 2))
         )
 
+    def _lengths(self) -> list[int]:
+        return [len(ids) - borrowed for ids, borrowed in zip(self.ids, self.borrowed, strict=True)]
+
     def _make_room(self, slots: int, tokens: int) -> None:
         """Growing one way trims the other, so that one long row does not cost memory after it has left."""
         _, have_slots, _, capacity, _ = self.own[0].shape
         if slots > have_slots or tokens > capacity:
-            lengths = (len(ids) - borrowed for ids, borrowed in zip(self.ids, self.borrowed, strict=True))
-            change = (0, 0, 0, max([tokens, *lengths]) + _GROWTH - capacity, 0, 0, 0, slots - have_slots)
+            more_tokens = max([tokens, *self._lengths()]) + _GROWTH - capacity
+            change = (0, 0, 0, more_tokens, 0, 0, 0, slots - have_slots)
             for layer, own in enumerate(self.own):  # One at a time, so that the cache is never held twice.
                 self.own[layer] = F.pad(own, change)
 

@@ -18,6 +18,7 @@ from pipelines.hunyuan.model import Model
 from pipelines.hunyuan.ops import linear
 from pipelines.hunyuan.prompt import Prompt, prefill
 from pipelines.hunyuan.relay import relay
+from pipelines.hunyuan.slots import Slots
 from pipelines.hunyuan.weights import Weights
 from prompt_utils.errors import SettingsError
 from tests.native.parity import (
@@ -78,15 +79,19 @@ def test_on_cards_a_step_never_waits_and_every_tensor_is_where_it_is_used(fp8, m
     """Fake tensors take the CUDA paths. They check devices and the kernels' layouts, and have no values."""
     monkeypatch.setattr(FakeTensor, "is_cuda", True)
     monkeypatch.setattr(experts, "_is_hopper", lambda device: True)
+    monkeypatch.setattr("torch.nn.attention.bias.causal_lower_right", lambda *_: None)  # It cannot be fake.
     config = Config.parse(
         json.loads((CHECKPOINT / "config.json").read_bytes()) | {"moe_intermediate_size": 48}
     )
     devices = [torch.device("meta", index) for index in range(3)]
     with FakeTensorMode(), torch.inference_mode():
         model = Model(lambda _, shape, __: torch.empty(shape), config, devices, torch.bfloat16, fp8)
-        prefix = Cache(
-            (1, 2), ([torch.empty(2, 2, 2, 16, device=on, dtype=torch.bfloat16) for on in devices],)
-        )
+        (opening,), _ = prefill(model.decoder, [Prompt((1, 2))], [Cache()])
+        (prompt,), _ = prefill(model.decoder, [Prompt((1, 2, 3, 4))], [opening])
+        slots = Slots(model.decoder, opening)
+        slots.add(prompt)
+        assert model.decoder.logits(slots.step([5])).shape == (1, config.vocabulary)
+        prefix = slots.cache(0)
         canvas = Canvas(model.image_head, [prefix] * 2, torch.empty(8, 4, 6, device=devices[0]), 2, 2.5, 3.0)
         list(relay([denoise(model.decoder, [canvas])], devices))
     assert [stage[0].experts.up.weight.device for stage in model.decoder.stages] == devices
