@@ -12,7 +12,8 @@ from pipelines.demo.shapes import ANCHORS, OUTLINES, PALETTE, SIZE
 _MIN_CONTRAST = 80  # RGB distance from the backdrop.
 _MIN_AREA = 6  # Pixels. Anything larger counts as a shape.
 _MAX_COLOUR_ERROR = 40  # RGB distance, under half of that between the two closest colours.
-_MIN_OVERLAP = 0.8  # Intersection over union with the ideal outline.
+# Intersection over union with the ideal outline. A small star's tips are thinner than a pixel.
+_MIN_OVERLAP = dict.fromkeys(OUTLINES, 0.8) | {"star": 0.75}
 _MAX_PLACE_ERROR = 0.11  # Of the picture's side, under half of the way to the next place.
 _STENCIL = (48, 48)
 
@@ -61,7 +62,7 @@ def _shape(blob: np.ndarray, contrast: np.ndarray) -> str | None:
     stencil = _stencil(silhouette)
     overlaps = {name: (stencil & ideal).sum() / (stencil | ideal).sum() for name, ideal in _IDEALS.items()}
     best = max(overlaps, key=overlaps.__getitem__)
-    return best if overlaps[best] >= _MIN_OVERLAP else None
+    return best if overlaps[best] >= _MIN_OVERLAP[best] else None
 
 
 def _unanimous(values: list[str | None]) -> str | None:
