@@ -17,6 +17,7 @@ modalities:
       model: HuggingFaceTB/SmolVLM-256M-Instruct
     dit:
       strength: 0.7
+      size: 64x64 # A larger input is scaled to the one size that the model knows.
   img2text:
     ar:
       model: HuggingFaceTB/SmolVLM-256M-Instruct
