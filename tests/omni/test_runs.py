@@ -132,9 +132,8 @@ def test_reused_kv_equals_what_stored_thoughts_recompute(checkpoint, joined, tmp
     assert not run.reused_lengths
 
     def agree(first, second):
-        errors = (first - second).norm(dim=(0, 3, 4)) / first.norm(dim=(0, 3, 4))
-        print("@@", errors.median(), errors.max(), (errors > 0.1).sum())
-        return (errors > 0.1).sum() <= 2  # Rounding may send a token or two to another expert.
+        gap, scale = (torch.linalg.vector_norm(kv, dim=(0, 3, 4)) for kv in (first - second, first))
+        return (gap > 0.05 * scale).sum() <= 2  # Rounding may send a token or two to another expert.
 
     assert len(joined.prefix_kv) == len(GOOD)
     for reused in joined.prefix_kv:

@@ -4,12 +4,14 @@ import pytest
 import yaml
 from PIL import Image
 
-from pipelines.contract import Overrides, Request, Thought
+from pipelines.contract import Overrides, Request, Result, Thought
 from pipelines.engines.omni import KIND, deployment
+from pipelines.engines.omni.engine import judge_handover
 from pipelines.engines.omni.inputs import Inputs
 from pipelines.topology import steps_of
 from prompt_utils.errors import RowError, SettingsError
 from prompt_utils.hunyuan import Template
+from prompt_utils.presets import find_preset
 from tests.omni.tasks import PARITY, task_for
 
 FIXED = "dit.size=256x256"
@@ -163,3 +165,21 @@ def test_rich_inputs_reach_the_prompt_intact_and_unshared():
 def test_a_row_that_the_engine_would_misread_fails(overrides, fields, message):
     with pytest.raises(RowError, match=message):
         inputs_for(*overrides).prompt(request(**fields))
+
+
+def handed_over(reply, spelled_out="", **fields):
+    """The warnings for a reply, of which `spelled_out` was generated letter by letter."""
+    template = Template(PARITY, find_preset("img2img", "think_recaption"), "")
+    written = [*spelled_out.encode(), *template.vocabulary.encode_all(reply)]
+    result = Result((0, 0), reply=spelled_out + reply, recaption=template.parse(reply, cut=False).recaption)
+    judge_handover(result, template, request(**fields), written)
+    return [warning.partition(":")[0] for warning in result.warnings]
+
+
+def test_a_handover_that_upstream_gets_wrong_is_never_silent():
+    whole = "A</think><recaption>B</recaption>"
+    assert handed_over(whole) == []
+    assert handed_over(whole, spelled_out="the thing in the rain") == ["reused KV misaligned"]
+    assert handed_over("A</think><recaption>B") == ["rewrite not drawn"]
+    with pytest.raises(RowError, match="reasoning never closed"):
+        handed_over("A", images=[Image.new("RGB", (8, 8))])

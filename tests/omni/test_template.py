@@ -152,3 +152,18 @@ def test_a_missing_system_prompt_is_refused_unless_the_checkpoint_uses_none(chec
         Template(checkpoint, find_preset("text2img", "auto"))
     update(checkpoint / "generation_config.json", use_system_prompt="None")
     assert Template(checkpoint, find_preset("text2img", "auto")).system_prompt == ""
+
+
+@pytest.mark.parametrize(
+    ("written", "closed"),
+    [
+        ("A", "A</think>"),
+        ("A</think>", "A</think>"),
+        ("A</think><recaption>B<|endoftext|>", "A</think><recaption>B</recaption>"),
+        ("A</think><recaption>B</recaption><answer><boi>", "A</think><recaption>B</recaption>"),
+    ],
+)
+def test_unfinished_reasoning_is_closed_before_a_ratio_is_chosen(checkpoint, written, closed):
+    template = Template(checkpoint, find_preset("text2img", "think_recaption"), "")
+    ids = template.closed(template.vocabulary.encode_all(written))
+    assert template.vocabulary.decode(ids) == f"{closed}<answer><boi><img_size_256>"

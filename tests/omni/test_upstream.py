@@ -7,7 +7,9 @@ from pathlib import Path
 import pytest
 import yaml
 
+from pipelines.contract import Request, Thought
 from pipelines.engines.omni import deploy_file, deployment
+from pipelines.engines.omni.inputs import Inputs
 from pipelines.topology import steps_of
 from prompt_utils.hunyuan import FILES, Template
 from prompt_utils.presets import PRESETS
@@ -30,7 +32,7 @@ def bare(checkpoint, tmp_path_factory):
     folder = tmp_path_factory.mktemp("bare")
     for name in FILES[:-1]:
         (folder / name).symlink_to(checkpoint / name)
-    return folder, PreTrainedTokenizerFast(tokenizer_file=str(folder / "tokenizer.json"))
+    return folder, PreTrainedTokenizerFast.from_pretrained(checkpoint)
 
 
 @pytest.mark.parametrize("preset", SHARED, ids=lambda preset: f"{preset.modality}-{preset.bot_task}")
@@ -97,3 +99,27 @@ def test_the_shipped_two_stage_file_also_serves_each_stage_alone(checkpoint, tmp
     assert loaded(checkpoint, tmp_path, deploy_file.load(task)) == [ar, dit]
     assert loaded(checkpoint, tmp_path, deploy_file.load(replace(task, dit=None))) == [ar]
     assert loaded(checkpoint, tmp_path, deploy_file.load(replace(task, ar=None))) == [dit]
+
+
+@pytest.mark.parametrize("sections", [("Hm.", "A cat."), ("Hm.", None), (None, "A cat."), (None, None)])
+def test_the_image_stage_rebuilds_our_sequence_from_a_stored_thought(bare, sections):
+    from vllm_omni.diffusion.models.hunyuan_image3 import request_layout
+    from vllm_omni.diffusion.models.hunyuan_image3.hunyuan_image3_tokenizer import TokenizerWrapper
+
+    folder, tokenizer = bare
+    task = task_for("topology=dit", folder=folder)
+    template = Template(folder, task.preset)
+    sent = Inputs(task, template).prompt(Request((0, 0), 0, "A cat ", thought=Thought(*sections)))
+    prompts, (reasoning,), system_prompt, *_ = request_layout.extract_hunyuan_prompt_inputs(
+        [sent], {}, request_id="0", allow_cond_image=True
+    )
+    theirs = TokenizerWrapper(tokenizer).apply_chat_template(
+        batch_prompt=prompts,
+        batch_system_prompt=[system_prompt],
+        batch_cot_text=[request_layout.normalize_hunyuan_cot_text(reasoning)],
+        bot_task="img_ratio",
+        image_base_size=template.buckets.base,
+        sequence_template="instruct",
+    )
+    ours = template.conversation("A cat ") + template.reasoning(*sections) + template.ratio_ending()
+    assert theirs["output"].tokens[0].tolist() == list(ours.ids)

@@ -52,9 +52,8 @@ class OmniEngine:
 
     def _inputs(self, task: Task) -> Inputs:
         template = Template(self._checkpoint, task.preset, task.system_prompt)
-        if task.dit and (
-            token := template.vocabulary.control_token_in(task.system_prompt or "", SECTION_TAGS)
-        ):
+        token = template.vocabulary.control_token_in(task.system_prompt or "", keep=SECTION_TAGS)
+        if task.dit and token:
             raise SettingsError(f"ar.system_prompt holds {token}, which vLLM-Omni's image stage would obey.")
         return Inputs(task, template)
 
@@ -69,7 +68,7 @@ class OmniEngine:
             if task.ar:
                 _record_reply(result, inputs.template, outputs["text"])
             if task.ar and task.dit:
-                _judge_handover(result, inputs.template, request, outputs["text"].outputs[0].token_ids)
+                judge_handover(result, inputs.template, request, outputs["text"].outputs[0].token_ids)
             if task.dit:
                 _record_image(result, outputs["image"].images[0], inputs.asked_size(request))
             elif task.preset.draws:
@@ -93,15 +92,12 @@ def _record_reply(result: Result, template: Template, output: Any) -> None:
     completion = output.outputs[0]
     reply = template.parse(completion.text, cut=completion.finish_reason == "length")
     result.think, result.recaption, result.text = reply.think, reply.recaption, reply.text
-    result.reply, result.finish_reason, result.warnings = (
-        completion.text,
-        completion.finish_reason,
-        reply.warnings,
-    )
+    result.reply, result.warnings = completion.text, reply.warnings
+    result.finish_reason = completion.finish_reason
     result.prompt_tokens, result.output_tokens = len(output.prompt_token_ids), len(completion.token_ids)
 
 
-def _judge_handover(result: Result, template: Template, request: Request, written: Sequence[int]) -> None:
+def judge_handover(result: Result, template: Template, request: Request, written: Sequence[int]) -> None:
     """Say where the image stage did not see what the AR stage wrote. Upstream never does."""
     vocabulary, reply = template.vocabulary, result.reply or ""
     if "</think>" not in reply and "</recaption>" not in reply:

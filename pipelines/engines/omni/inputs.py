@@ -136,7 +136,8 @@ class Inputs:
             "image_base_size": template.buckets.base,
             "width": width,
             "height": height,
-            "extra": {"ar_generated_text": template.vocabulary.decode(reasoning.ids)},
+            # Upstream restores the opening tag. Given <think>, it would put a stray <recaption> before it.
+            "extra": {"ar_generated_text": template.vocabulary.decode(reasoning.ids[1:])},
         }
 
 

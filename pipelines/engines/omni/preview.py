@@ -4,7 +4,7 @@ from pathlib import Path
 
 import yaml
 
-from pipelines.contract import Request
+from pipelines.contract import Request, Thought
 from pipelines.engines.omni import deployment
 from pipelines.engines.omni.inputs import Inputs, checkpoint_folder
 from pipelines.settings import Task
@@ -18,27 +18,36 @@ def preview(task: Task, request: Request) -> str:
         template = Template(folder, task.preset, task.system_prompt)
     except MissingSystemPrompt:
         template = Template(folder, task.preset, "[the system prompt that comes with vllm-omni]")
-    inputs, vocabulary = Inputs(task, template), template.vocabulary
-    prompt, lines = inputs.prompt(request), []
+    inputs = Inputs(task, template)
+    prompt = inputs.prompt(request)
     if task.ar:
-        stops = inputs.ar_parameters(request)["stop_token_ids"]
-        names = dict.fromkeys(
-            "<img_ratio_*>" if id in vocabulary.ratio_ids else vocabulary.decode([id]) for id in stops
-        )
-        lines += [
-            vocabulary.decode(prompt["prompt_token_ids"]),
-            f"Stops: {' '.join([*names, *(task.ar.stop or ())])}",
-        ]
+        text = f"{template.vocabulary.decode(prompt['prompt_token_ids'])}\nStops: {_stops(inputs, request)}"
     else:
-        # The image stage always uses the checkpoint's own template.
+        # The image stage always uses the checkpoint's own template, also for vanilla.
         own = Template(folder, find_preset(task.preset.modality, "auto"), template.system_prompt)
-        conversation = own.conversation(request.prompt, [own.placeholder()] * len(request.images))
-        reasoning = prompt["extra"]["ar_generated_text"]
-        lines.append(
-            vocabulary.decode(conversation.ids) + reasoning + vocabulary.decode(own.ratio_ending().ids)
-        )
+        text = _image_prefix(own, request)
     if task.deploy_config:
         file = Path(task.deploy_config).read_text()
     else:
-        file = yaml.safe_dump(deployment.render(task, template.config["attention_head_dim"]), sort_keys=False)
-    return "\n".join([*lines, "", "Deploy file:", file.rstrip()])
+        rendered = deployment.render(task, template.config["attention_head_dim"])
+        file = yaml.safe_dump(rendered, sort_keys=False)
+    return f"{text}\n\nDeploy file:\n{file.rstrip()}"
+
+
+def _stops(inputs: Inputs, request: Request) -> str:
+    parameters, vocabulary = inputs.ar_parameters(request), inputs.template.vocabulary
+    names = (
+        "<img_ratio_*>" if id in vocabulary.ratio_ids else vocabulary.decode([id])
+        for id in parameters["stop_token_ids"]
+    )
+    return " ".join([*dict.fromkeys(names), *map(repr, parameters["stop"])])
+
+
+def _image_prefix(template: Template, request: Request) -> str:
+    thought = request.thought or Thought()
+    tokens = (
+        template.conversation(request.prompt, [template.placeholder()] * len(request.images))
+        + template.reasoning(thought.think or None, thought.recaption or None)
+        + template.ratio_ending()
+    )
+    return template.vocabulary.decode(tokens.ids)
