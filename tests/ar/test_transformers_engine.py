@@ -4,6 +4,7 @@ from importlib.util import find_spec
 
 import pytest
 import torch
+import transformers
 
 from pipelines.contract import Request
 from pipelines.engines import engine_kind
@@ -180,6 +181,8 @@ def test_processor_arguments_reach_the_processor_or_fail_the_row(vision_model):
     ]
     split, whole, unknown = tiny.run(KIND.load(task), task, requests)
     assert whole.prompt_tokens < split.prompt_tokens and "would drop tile" in unknown.error
+    task = tiny.task(vision_model, "img2text", options=rich[1])
+    assert tiny.run(KIND.load(task), task, requests[:1])[0].prompt_tokens == whole.prompt_tokens
 
 
 @pytest.mark.parametrize(
@@ -194,6 +197,7 @@ def test_processor_arguments_reach_the_processor_or_fail_the_row(vision_model):
         ({"options": {"no_such_option": 1}}, "no_such_option"),
         ({"options": {"sampling": {"top_q": 1}}}, "top_q"),
         ({"options": {"sampling": {"num_beams": 4}}}, "num_beams=1"),
+        ({"options": {"mm_processor_kwargs": {"tile": 1}}}, "has no tile"),
         ({"modality": "img2text"}, "reads text only"),
     ],
 )
@@ -206,8 +210,6 @@ def test_a_setting_that_cannot_be_honoured_is_refused(chat_model, ar, advice):
 
 @pytest.mark.skipif(find_spec("torchvision") is not None, reason="torchvision is installed")
 def test_a_model_that_needs_torchvision_names_the_extra(tmp_path):
-    import transformers
-
     transformers.AutoConfig.for_model("qwen3_vl").save_pretrained(tmp_path)
     tiny.tokenizer().save_pretrained(tmp_path)
     for name, kind in ("", "image_processor_type"), ("video_", "video_processor_type"):

@@ -15,11 +15,7 @@ from tests.ar import tiny
 pytestmark = pytest.mark.vllm
 
 CPU = {"VLLM_CPU_KVCACHE_SPACE": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind", "VLLM_HOST_IP": "127.0.0.1"}
-OPTIONS = {
-    "enforce_eager": True,
-    "max_model_len": 512,
-    "worker_extension_cls": "tests.ar.vllm_cpu_fix.Extension",
-}
+OPTIONS = {"enforce_eager": True, "max_model_len": 512}
 
 
 @pytest.fixture(scope="module", autouse=True)

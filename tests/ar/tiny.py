@@ -143,7 +143,7 @@ def _qwen(kind):
     template = CHATML.replace("IMAGE", "".join(names[:3]))
     processor = getattr(transformers, f"{family}Processor")(images, words, videos, chat_template=template)
     vision = {
-        "hidden_size": 64,
+        "hidden_size": 128,
         "intermediate_size": 32,
         "depth": 2,
         "num_heads": 2,

@@ -42,9 +42,10 @@ def _check_choices(ar: ArSettings, preset: Preset) -> None:
 
 
 def _check_options(options: Mapping[str, Any], set_elsewhere: Mapping[str, str]) -> None:
+    for name in "sampling", "mm_processor_kwargs":
+        if not isinstance(options.get(name, {}), Mapping):
+            raise SettingsError(f"ar.options.{name} is a mapping, as in +ar.options.{name}.KEY=VALUE.")
     sampling = options.get("sampling", {})
-    if not isinstance(sampling, Mapping):
-        raise SettingsError("ar.options.sampling is a mapping, as in +ar.options.sampling.min_p=0.05.")
     for prefix, given, owners in (
         ("", options, set_elsewhere),
         ("sampling.", sampling, _SAMPLING_SET_ELSEWHERE),

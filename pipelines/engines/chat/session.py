@@ -107,6 +107,11 @@ class Session:
         ids = checkpoint.chat.encode(turn.text) if turn.text else []
         call = Call(seed, self.generation.max_new_tokens, checkpoint.stop_ids, ids, turn.text, request.images)
         read_rich_inputs(request.rich_inputs, call, checkpoint.text_config)
+        if request.images:
+            call.processor_kwargs = {
+                **self._ar.options.get("mm_processor_kwargs", {}),
+                **call.processor_kwargs,
+            }
         if turn.last:
             call.stop = tuple(self._ar.stop or ())
             call.json_schema = self._ar.json_schema

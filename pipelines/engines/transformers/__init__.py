@@ -42,5 +42,5 @@ KIND = EngineKind(
     check=_check,
     preview=chat.preview,
     rich_inputs=chat.RICH_INPUTS,
-    neutral_options=("attn_implementation", "experts_implementation", "max_memory", "offload_folder"),
+    neutral_options=("attn_implementation", "experts_implementation", "max_memory"),
 )

@@ -65,7 +65,10 @@ class ContinuousDecoder:
         return self._batch - len(self._waiting) - len(self._running())
 
     def accepts(self, call: Call) -> bool:
-        return call.embeds is None and (self._model.reads_images or not call.images)
+        if not call.images:
+            return call.embeds is None
+        # A prompt's last token is read with the batch, so it must be text.
+        return self._model.reads_images and not call.text.endswith(self._checkpoint.chat.image_token)
 
     def add(self, call: Call) -> None:
         self._waiting.append(call)

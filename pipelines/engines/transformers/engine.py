@@ -14,10 +14,13 @@ from pipelines.engines.devices import find_devices, free_memory
 from pipelines.engines.transformers.continuous import ContinuousDecoder
 from pipelines.engines.transformers.packing import PackedModel
 from pipelines.engines.transformers.padded import PaddedDecoder
+from pipelines.engines.transformers.pictures import unknown_arguments
 from pipelines.engines.transformers.rows import Picker
 from pipelines.engines.transformers.widening import widen_linear_layers
 from pipelines.settings import Task
 from prompt_utils.errors import SettingsError
+
+_NOT_FOR_LOADING = ("sampling", "mm_processor_kwargs")
 
 
 class TransformersEngine:
@@ -25,6 +28,12 @@ class TransformersEngine:
         assert task.ar is not None
         self._checkpoint = Checkpoint(task)
         Session(self._checkpoint, task)  # Refuse bad settings before the weights are fetched.
+        if unknown := unknown_arguments(
+            self._checkpoint.chat, task.ar.options.get("mm_processor_kwargs", {})
+        ):
+            raise SettingsError(
+                f"ar.options.mm_processor_kwargs: this model's image processor has no {unknown}."
+            )
         self.model = _load_model(self._checkpoint, task)
         # A model that is told which attention to use gets it, through `generate`.
         self.packed = None if "attn_implementation" in task.ar.options else PackedModel.adopt(self.model)
@@ -74,7 +83,7 @@ def _load_model(checkpoint: Checkpoint, task: Task) -> Any:
         arguments |= {"device_map": "auto", "max_memory": {each.index: free_memory(each) for each in devices}}
     elif task.platform != "cpu":
         arguments["device_map"] = devices[0]
-    arguments |= {name: value for name, value in ar.options.items() if name != "sampling"}
+    arguments |= {name: value for name, value in ar.options.items() if name not in _NOT_FOR_LOADING}
     if checkpoint.sees:
         loader = transformers.AutoModelForImageTextToText
     elif checkpoint.config.is_encoder_decoder:

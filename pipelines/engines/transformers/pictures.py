@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +15,15 @@ from prompt_utils.errors import RowError
 _REMEMBERED = 256
 
 
+def unknown_arguments(chat: ChatFormat, names: Iterable[str]) -> str:
+    """Those that the processor would drop with only a log line."""
+    return ", ".join(
+        name
+        for name in names
+        if not chat.processor or name not in chat.processor.image_processor.valid_kwargs.__annotations__
+    )
+
+
 def process(chat: ChatFormat, calls: Sequence[Call]) -> Any:
     """The model's inputs, padded on the left, for calls that have images and the same processor arguments."""
     first = calls[0]
@@ -22,11 +31,8 @@ def process(chat: ChatFormat, calls: Sequence[Call]) -> Any:
         raise RowError(
             "prompt_token_ids with an image: this engine would tokenise them again. Use ar.engine=vllm."
         )
-    known = chat.processor.image_processor.valid_kwargs.__annotations__
-    if unknown := sorted(first.processor_kwargs.keys() - known):
-        raise RowError(
-            f"bad mm_processor_kwargs: this model's image processor would drop {', '.join(unknown)}"
-        )
+    if unknown := unknown_arguments(chat, first.processor_kwargs):
+        raise RowError(f"bad mm_processor_kwargs: this model's image processor would drop {unknown}")
     arguments = {**first.processor_kwargs, "return_tensors": "pt"}
     if not chat.adds_special_tokens(first.text):
         arguments["add_special_tokens"] = False

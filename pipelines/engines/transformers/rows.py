@@ -73,7 +73,7 @@ class Picker:
 
     def advance(self, rows: Sequence[Row], logits: torch.Tensor, decode: Any) -> None:
         """Give each row its next token, and its `completion` if that was the last. Overwrites `logits`."""
-        logits = logits.to(self._device, torch.float32)
+        logits = logits.to(self._device, torch.float32).contiguous()
         peaks = logits.amax(-1).tolist()
         scores = {
             row: logits[at, list(row.call.weigh)].tolist() for at, row in enumerate(rows) if row.call.weigh
@@ -97,8 +97,9 @@ class Picker:
             width = logits.shape[1]
             places = [at * width + token for at, row in enumerate(rows) for token in row.seen]
             index = torch.tensor(places, dtype=torch.long, device=self._device)
-            said = logits.take(index)
-            logits.put_(index, torch.where(said < 0, said * self._penalty, said / self._penalty))
+            flat = logits.view(-1)
+            said = flat[index]
+            flat[index] = torch.where(said < 0, said * self._penalty, said / self._penalty)
         for at, row in enumerate(rows):
             if row.rules:
                 history = torch.tensor([row.ids], dtype=torch.long, device=self._device)

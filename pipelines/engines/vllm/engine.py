@@ -29,6 +29,13 @@ _SAMPLING = (
     "presence_penalty",
     "frequency_penalty",
 )
+_MENDS = {
+    "hunyuan_vl": {
+        "model_class_overrides": {
+            "HunYuanVLForConditionalGeneration": f"{__package__}.hunyuan_ocr:TransformersMultiModalForCausalLM"
+        }
+    }
+}
 
 
 class VllmEngine:
@@ -36,7 +43,7 @@ class VllmEngine:
         self._checkpoint = Checkpoint(task)
         _sampling(Session(self._checkpoint, task), task)  # Refuse bad settings before the slow start.
         try:
-            self._llm = LLM(**engine_arguments(task))
+            self._llm = LLM(**_MENDS.get(self._checkpoint.config.model_type, {}) | engine_arguments(task))
         except (TypeError, ValueError) as error:
             raise SettingsError(f"vLLM refuses these settings: {' '.join(str(error).split())}") from error
 
