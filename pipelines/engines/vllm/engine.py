@@ -29,13 +29,8 @@ _SAMPLING = (
     "presence_penalty",
     "frequency_penalty",
 )
-_MENDS = {
-    "hunyuan_vl": {
-        "model_class_overrides": {
-            "HunYuanVLForConditionalGeneration": f"{__package__}.hunyuan_ocr:TransformersMultiModalForCausalLM"
-        }
-    }
-}
+_HUNYUAN_OCR = f"{__package__}.hunyuan_ocr:TransformersMultiModalForCausalLM"
+_MENDS = {"hunyuan_vl": {"model_class_overrides": {"HunYuanVLForConditionalGeneration": _HUNYUAN_OCR}}}
 
 
 class VllmEngine:
