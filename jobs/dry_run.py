@@ -6,13 +6,15 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from jobs.plan.drafts import Draft
+from jobs.plan.job import check_engines
+from jobs.plan.revisions import unreachable_models
 from jobs.reader.rows import Row
 from jobs.repeated_ids import describe_repeats
 from jobs.store.schema import cause_of
 from jobs.workers.requests import build_request, earlier_thought, image_refs, load_images, seed_for
 from pipelines.engines import is_installed
 from pipelines.topology import steps_of
-from prompt_utils.errors import RowError
+from prompt_utils.errors import RowError, SettingsError
 
 
 @dataclass
@@ -74,12 +76,19 @@ def _describe_job(draft: Draft, rows: int) -> Iterator[str]:
     for name, stage in task.stages.items():
         missing = "" if is_installed(str(stage.engine)) else " (not installed here)"
         yield f"  {name}: {stage.model or 'no model'} on {stage.engine}{missing}"
+    try:
+        check_engines(task)
+    except SettingsError as error:
+        yield f"  The real run would be refused: {error}"
 
 
 def _describe_request(draft: Draft, row: Row) -> Iterator[str]:
     steps = steps_of(draft.job.task)
     seed = seed_for(draft.job.config.seed, row, 0)
     yield f"First request: {row.place}, id {row.id}, seed {seed}"
+    unreachable = unreachable_models(draft.job.task)
+    if unreachable:
+        yield f"  The hub gave no answer here for {', '.join(dict.fromkeys(unreachable))}."
     try:
         request = build_request(
             row, 0, seed, load_images(image_refs(row, 0)), earlier_thought(row, 0, steps), steps
@@ -87,3 +96,7 @@ def _describe_request(draft: Draft, row: Row) -> Iterator[str]:
         yield steps[0].kind.preview(steps[0].task, request)
     except RowError as error:
         yield f"It would fail: {error}"
+    except (SettingsError, OSError):
+        if not unreachable:
+            raise
+        yield f"{row.prompt}\n  Its template and stop tokens cannot be shown without the model's tokenizer."

@@ -8,14 +8,17 @@ from contextlib import closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from jobs.plan.agreement import agree
+from jobs.plan.config import Config
 from jobs.plan.drafts import Draft, draft_all
-from jobs.plan.joining import agree, open_plan
+from jobs.plan.joining import open_plan
 from jobs.plan.plan import Plan
 from jobs.plan.points import Invocation
+from jobs.plan.revisions import unreachable_models
 from jobs.repeated_ids import describe_repeats
 from jobs.store import Run
 from jobs.store.presence import mark_failed
-from jobs.summary import Status, describe, duration
+from jobs.summary import Status, as_json, describe, duration
 from jobs.workers import slurm
 from jobs.workers.events import Failure
 from jobs.workers.meter import Meter
@@ -39,7 +42,8 @@ def launch(invocation: Invocation) -> Launched:
     if config.dry_run:
         from jobs.dry_run import preview
 
-        print(*preview(drafts), sep="\n")
+        for line in preview(drafts):
+            print(line)
     if config.launcher == "slurm":
         _submit(invocation, root, drafts)
     elif not config.dry_run:
@@ -53,6 +57,7 @@ def _submit(invocation: Invocation, root: Path, drafts: Sequence[Draft]) -> None
         raise SettingsError("launcher=slurm needs a number of tasks, as in workers=16.")
     for draft in drafts:
         draft.input.count()
+        unreachable_models(draft.job.task)
     gpus = config.slurm.gpus
     if gpus is None and drafts[0].job.point.typed("platform") != "cpu" and slurm.cluster_has_gpus():
         gpus = max(draft.job.task.devices_needed for draft in drafts)
@@ -77,11 +82,7 @@ def _run_here(invocation: Invocation, root: Path, drafts: Sequence[Draft]) -> La
     if unfinished:
         for notice in dict.fromkeys(draft.job.notice for draft in drafts if draft.job.notice):
             print(notice.strip(), file=sys.stderr)
-        wanted, done = (
-            sum(getattr(status.progress, name) for status in statuses) for name in ("wanted", "done")
-        )
-        with closing(Meter(wanted, done) if slurm_tasks() == 1 else Meter(None, 0)) as meter:
-            outcome = Supervisor(unfinished, config, root, meter).run()
+        outcome = supervise(unfinished, statuses, config, root)
         statuses = [Status.of(plan.run) for plan in plans]
     for status in statuses:
         if not status.progress.done and (status.progress.failed or status.run.directory in outcome.failures):
@@ -104,9 +105,15 @@ def _run_here(invocation: Invocation, root: Path, drafts: Sequence[Draft]) -> La
         )
     if outcome.stop_signal and config.slurm.requeue and exit_code:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)  # Requeueing sends one.
-        if slurm.requeue_if_due(outcome.stop_signal, outcome.generated > 0):
+        if slurm.requeue_if_due(outcome.stop_signal, outcome.generated + outcome.thoughts > 0):
             print("Requeued.")
     return Launched(root, exit_code, errors)
+
+
+def supervise(plans: Sequence[Plan], statuses: Sequence[Status], config: Config, root: Path) -> Outcome:
+    totals = as_json(statuses)
+    with closing(Meter(totals["total"], totals["done"]) if slurm_tasks() == 1 else Meter(None, 0)) as meter:
+        return Supervisor(plans, config, root, meter).run()
 
 
 def _open_plans(

@@ -4,11 +4,18 @@ import argparse
 import json
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from jobs.cli import run_command
 from jobs.store import find_runs
 from jobs.store.files import names_in
+from jobs.store.run import THOUGHTS, runs_under
 from jobs.summary import Status, as_json, describe, duration
+
+
+def _pace(totals: dict[str, Any]) -> str:
+    rate = totals["samples_per_second"]
+    return f", {rate:,.3f} samples/s, ETA {duration(totals['eta_seconds'])}" if rate else ""
 
 
 def main(arguments: Sequence[str]) -> int:
@@ -25,16 +32,19 @@ def main(arguments: Sequence[str]) -> int:
     statuses = [Status.of(run) for run in find_runs(options.directory)]
     is_sweep = statuses[0].run.directory != options.directory
     totals = as_json(statuses)
+    thoughts = as_json([Status.of(run) for run in runs_under(options.directory / THOUGHTS)])
+    for count in ("live_workers", "stalled_workers"):
+        totals[count] += thoughts[count]
     if options.json:
         points = {status.run.directory.name: as_json([status]) for status in statuses}
-        print(json.dumps(totals | ({"points": points} if is_sweep else {}), indent=2))
+        print(json.dumps(totals | ({"points": points, "thoughts": thoughts} if is_sweep else {}), indent=2))
         return 0
 
     print(*describe(statuses, named=is_sweep), sep="\n")
+    if thoughts["missing"]:
+        print(f"Shared thoughts: {thoughts['done']:,} of {thoughts['total']:,} done{_pace(thoughts)}")
     if totals["live_workers"] or totals["stalled_workers"]:
-        print(f"Workers: {totals['live_workers']} live, {totals['stalled_workers']} stalled")
-    if totals["samples_per_second"]:
-        print(f"Rate: {totals['samples_per_second']:.3g} samples/s, ETA {duration(totals['eta_seconds'])}")
+        print(f"Workers: {totals['live_workers']} live, {totals['stalled_workers']} stalled{_pace(totals)}")
     if totals["command"]:
         print("To retry the failed rows:" if totals["complete"] else "To finish:", totals["command"])
     return 0

@@ -2,6 +2,7 @@
 
 import time
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
@@ -40,7 +41,7 @@ def _by_cause(kind: str, causes: Counter[str], most: int = 8) -> list[str]:
     return lines + [f"  {kind}: {len(causes) - most:,} more causes"] * (len(causes) > most)
 
 
-def as_json(statuses: list[Status]) -> dict[str, Any]:
+def as_json(statuses: Sequence[Status]) -> dict[str, Any]:
     """The totals of one run or of a sweep's points."""
     parts = [status.progress for status in statuses]
     missing, rate = sum(part.missing for part in parts), sum(status.rate for status in statuses)
@@ -65,7 +66,7 @@ def duration(seconds: float) -> str:
     return f"{seconds:.1f} s" if seconds < 60 else str(timedelta(seconds=round(seconds)))
 
 
-def describe(statuses: list[Status], *, named: bool) -> list[str]:
+def describe(statuses: Sequence[Status], *, named: bool) -> list[str]:
     lines = []
     for status in statuses:
         first, *causes = status.lines()

@@ -69,7 +69,7 @@ class Engines:
 
     def stream(self, steps: Sequence[Step], requests: Iterable[Request]) -> Iterator[Result]:
         if len(steps) == 2:
-            return self._think_then_draw(*steps, requests)
+            return self._think_then_draw(steps[0], steps[1], requests)
         return self._loaded[steps[0].weights].stream(requests, steps[0].task)
 
     def close(self, keep: Iterable[str] = ()) -> int:
@@ -82,6 +82,7 @@ class Engines:
         thinking: dict[Key, Request] = {}
         drawing: dict[Key, Result] = {}
         failed: list[Result] = []
+        exhausted = False
 
         def to_think() -> Iterator[Request]:
             for request in requests:
@@ -105,7 +106,7 @@ class Engines:
             while failed:
                 yield failed.pop(0)
 
-        thoughts, exhausted = iter(self.stream([thinker], to_think())), False
+        thoughts = iter(self.stream([thinker], to_think()))
         while not exhausted:
             for drawn in self.stream([drawer], to_draw()):
                 yield with_thought(drawn, drawing.pop(drawn.key))

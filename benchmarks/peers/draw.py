@@ -1,6 +1,7 @@
 """A diffusers script that draws in batches and saves PNGs. Given a chat model, it first rewrites prompts."""
 
 import sys
+from inspect import signature
 
 import diffusers
 import torch
@@ -18,6 +19,7 @@ def main(out: str, model: str, prompts: str, *settings: str) -> None:
     pipeline.set_progress_bar_config(disable=True)
     for name in {"unet", "vae"} & pipeline.components.keys():
         pipeline.components[name].to(memory_format=torch.channels_last)
+    size = dict.fromkeys({"width", "height"} & {*signature(pipeline).parameters}, int(options["side"]))
     if "rewriter" in options:
         from benchmarks.peers.chat import load_generate
 
@@ -37,7 +39,7 @@ def main(out: str, model: str, prompts: str, *settings: str) -> None:
                 num_inference_steps=int(options["steps"]),
                 guidance_scale=float(options["guidance"]),
                 **({"image": [Image.open(row["image"]) for row in batch], "strength": 0.7} if edits else {}),
-                **(dict.fromkeys(("width", "height"), int(options["side"])) if not edits else {}),
+                **size,
             ).images
             for number, image in enumerate(images, start * len(batch[0]["seeds"])):
                 image.save(folder / f"{number:06d}.png")

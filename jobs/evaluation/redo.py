@@ -13,8 +13,8 @@ from jobs.evaluation.inputs import takes_images
 from jobs.evaluation.points import typed_settings
 from jobs.evaluation.records import Record, image_suffix
 from jobs.generate import parse_arguments
+from jobs.plan.agreement import agree
 from jobs.plan.drafts import draft_all
-from jobs.plan.joining import agree
 from jobs.plan.naming import OUTPUTS
 from jobs.plan.overrides import KEY_TYPES
 from jobs.reader.columns import VALUE_ROLES

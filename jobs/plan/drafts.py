@@ -1,5 +1,6 @@
 """A draft: a job with its input opened and its directory chosen. Nothing is written yet."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -67,7 +68,7 @@ def draft_all(invocation: Invocation) -> tuple[Path, list[Draft]]:
     if len(named) > 1:
         raise SettingsError("output.dir is the parent of a sweep's points, and must be the same for all.")
     default = naming.default_sweep_directory(jobs) if invocation.sweep else drafts[0].directory
-    root = Path(named.pop() or default).expanduser().absolute()
+    root = Path(os.path.abspath(os.path.expanduser(named.pop() or default)))
     if root.exists() and not root.is_dir():
         raise SettingsError(f"output.dir={root} is a file. Name a folder.")
     if invocation.sweep:

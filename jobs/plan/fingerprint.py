@@ -1,6 +1,7 @@
 """The settings that change results, and refusing a run that was made with others."""
 
 import functools
+import json
 import os
 from dataclasses import asdict
 from pathlib import Path
@@ -32,7 +33,9 @@ def result_settings(job: Job, task: Task, data_digest: str) -> dict[str, Any]:
         settings["output.image_format"] = job.config.output.image_format
         if task.dit.engine and engine_kind(task.dit.engine).draws_with_system_prompt:
             settings["ar.system_prompt"] = task.system_prompt
-    return {key: value for key, value in sorted(settings.items()) if value not in (None, {}, [])}
+    kept = {key: value for key, value in sorted(settings.items()) if value not in (None, {}, [])}
+    # As they will read back from run.json, in a form that equals itself.
+    return dict(json.loads(json.dumps(kept, default=str), parse_constant=str))
 
 
 def _stage_settings(name: str, stage: StageSettings) -> dict[str, Any]:

@@ -84,7 +84,8 @@ def resolve(point: Point, invocation: Invocation) -> Job:
             )
     task = _with_engines(task)
     validate(flatten({name: asdict(stage) for name, stage in task.stages.items()}))
-    _check_engines(task)
+    # A dry run goes on without that consent, and says if the real run will need it.
+    check_engines(replace(task, trust_remote_code=True) if config.dry_run else task)
     draws_with_preset = task.dit and config.dit.model is None
     asked = _task(config, model, preset, topology, platform=None)
     return Job(point, task, asked, data, model.get("notice") if draws_with_preset else None)
@@ -133,7 +134,7 @@ def _with_engines(task: Task) -> Task:
     return task
 
 
-def _check_engines(task: Task) -> None:
+def check_engines(task: Task) -> None:
     if task.deploy_config and not Path(task.deploy_config).is_file():
         raise SettingsError(f"deploy_config={task.deploy_config} is not a file.")
     if task.ar and task.preset.draws and (task.ar.json_schema or task.ar.choices):

@@ -33,8 +33,9 @@ def _readable_name(job: Job) -> str:
 
 
 def identity(job: Job, settings: dict[str, Any]) -> str:
-    """Folders of different pictures can have the same names, so their place counts here."""
-    return fingerprint_of([settings, job.data.path if job.task.preset.takes_images else None])
+    """A digest covers no pictures, so where they lie counts here. An earlier run may have seen some."""
+    place_matters = job.task.preset.takes_images or job.earlier_run
+    return fingerprint_of([settings, job.data.path if place_matters else None])
 
 
 def default_run_directory(job: Job, asked: dict[str, Any]) -> Path:

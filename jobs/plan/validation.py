@@ -43,6 +43,10 @@ def _is_schema(text: str) -> bool:
         return False
 
 
+def _are_devices(devices: list[Any]) -> bool:
+    return all(isinstance(d, int) and d >= 0 for d in devices) and 0 < len(devices) == len(set(devices))
+
+
 def _is_worker_count(text: str) -> bool:
     return text == "auto" or (text.isdecimal() and 1 <= int(text) <= MAX_WORKERS)
 
@@ -52,7 +56,7 @@ def _stage_rules(stage: str) -> dict[str, Rule]:
         f"{stage}.engine": _engine(stage),
         f"{stage}.dtype": _one_of("float32", "bfloat16", "float16"),
         f"{stage}.batch_size": _between(1),
-        f"{stage}.devices": (lambda ids: ids and min(ids) >= 0 and len(set(ids)) == len(ids), "like [0,1]"),
+        f"{stage}.devices": (_are_devices, "a list of different numbers, such as [0,1]"),
     }
 
 

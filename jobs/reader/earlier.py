@@ -84,7 +84,7 @@ def _reopen_input(run: Run, data: DataSettings, open_source: Opener) -> Source:
 class RunTable(Table):
     def __init__(self, run: Run, takes_images: bool) -> None:
         self._run, self.name = run, run.directory.name
-        self.drew = any(key.startswith("dit.") for key in run.manifest.settings)
+        self.drew = "dit.engine" in run.manifest.settings
         self._columns = (*COLUMNS, "image") if takes_images and self.drew else COLUMNS
 
     def count(self) -> int:

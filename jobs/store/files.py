@@ -35,5 +35,5 @@ def names_in(folder: Path) -> list[str]:
     """Visible names. Another worker may remove the folder at any moment, which leaves none."""
     try:
         return sorted(name for name in os.listdir(folder) if not name.startswith("."))
-    except FileNotFoundError:
+    except (FileNotFoundError, NotADirectoryError):
         return []

@@ -23,10 +23,12 @@ class Manifest:
     fingerprint: str
     settings: dict[str, Any]  # All that changes results, by dotted key, with model revisions.
     asked: dict[str, Any]  # The same before platform overrides, engine detection and pinning.
+    platform: str
     versions: dict[str, str]
-    input_rows: int
     chunk_size: int
     # The rest follows the latest command.
+    input_rows: int
+    input_samples: int  # 1, unless the input is an earlier run.
     rows: int
     samples: int
     data: dict[str, Any]  # The `data.*` settings that reopen the input.

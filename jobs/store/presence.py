@@ -4,6 +4,7 @@ import functools
 import json
 import os
 import socket
+import time
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -82,6 +83,10 @@ def workers_of(directory: Path, now: float) -> tuple[list[Presence], list[Presen
     return live, [presence for presence, _ in seen if presence not in live]
 
 
+def has_workers(directory: Path) -> bool:
+    return bool(workers_of(directory, time.time())[0])
+
+
 def mark_failed(directory: Path, failed: bool = True) -> None:
     marker = directory / ".work" / "failed"
     if failed:
@@ -92,9 +97,7 @@ def mark_failed(directory: Path, failed: bool = True) -> None:
 
 def is_abandoned(run: Run, data_digest: str) -> bool:
     """Whether a run failed without one good row, so that mended settings may take its directory."""
-    if not (run.work / "failed").exists() or any(
-        last_seen(run.directory, w) for w in names_in(run.work / "workers")
-    ):
+    if not (run.work / "failed").exists() or has_workers(run.directory):
         return False
     # Nothing that any command asked for may be good, not only the latest one.
     whole = run.in_full().progress()

@@ -17,6 +17,8 @@ from jobs.store.parts import TALLY_COLUMNS, Tally, best_records, gather, read_pa
 from jobs.store.schema import SCHEMA
 from prompt_utils.errors import SettingsError
 
+THOUGHTS = Path(".work", "thoughts")  # In a sweep's folder: the runs that hold shared AR results.
+
 
 @dataclass(frozen=True)
 class Progress:

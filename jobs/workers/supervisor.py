@@ -26,6 +26,7 @@ class Outcome:
     failures: dict[Path, Failure] = field(default_factory=dict)
     stop_signal: int | None = None
     generated: int = 0
+    thoughts: int = 0
     seconds: float = 0.0
     starting_seconds: float | None = None  # Until the first model was loaded.
 
@@ -71,6 +72,7 @@ class Supervisor:
                     self._outcome.seconds = time.monotonic() - self._began
                     self._meter.advance(done, failed)
                 case Saved(_, done, failed):
+                    self._outcome.thoughts += done
                     self._meter.describe_thinking(done + failed)
                 case Activity(_, doing, detail):
                     self._meter.describe(doing, detail)

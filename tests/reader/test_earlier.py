@@ -18,7 +18,15 @@ def stored_run(directory, results, **settings):
     (directory / "data").mkdir(parents=True)
     sizes = {"input_rows": len(results), "rows": len(results), "samples": len(results[0]), "chunk_size": 1}
     unused = {"asked": {}, "versions": {}, "data": {}, "arguments": [], "working_directory": ""}
-    manifest = Manifest(fingerprint="f00", settings=settings, command="genbatch again", **sizes, **unused)
+    manifest = Manifest(
+        fingerprint="f00",
+        platform="cpu",
+        input_samples=1,
+        settings=settings,
+        command="genbatch again",
+        **sizes,
+        **unused,
+    )
     manifest.write(directory, replace=False)
     for row, samples in enumerate(results):
         shared = {"id": f"00{row}", "row": row, "prompt": "a fox", "source": SOURCE, "warnings": []}

@@ -5,7 +5,7 @@ import datasets
 import pytest
 
 from jobs import generate
-from tests.running.job import ENGINE, IMAGE, TEXT, seed_of
+from tests.running.job import ENGINE, IMAGE, TEXT, seed_of, wait_until
 
 
 @pytest.mark.parametrize("image_format", ["png", "webp", "jpeg"])
@@ -149,3 +149,37 @@ def test_dry_run_surveys_the_input_and_writes_nothing(job):
     for expected in ("rows: 1", "question", "gone.png", "topology: ar"):
         assert expected in output
     assert list(job.folder.iterdir()) == [job.input]
+
+
+def test_a_typed_value_is_never_replaced_by_the_runs(job):
+    job.write(2)
+    (job.folder / "model").mkdir()
+    (job.folder / "model" / "mine.yaml").write_text("dit: {steps: 8}\nplatforms: {cpu: {dit: {steps: 2}}}")
+    command = (*IMAGE, f"--config-dir={job.folder}", "model=mine")
+    assert job.run(*command, "platform=cpu", "dit.options.bias={1:2}").code == 0
+    code, output = job.run(*command, "dit.options.bias={1:2}", "dit.steps=8")
+    assert code == 2
+    assert "dit.steps: 2 in the run, 8 now" in output
+
+
+def test_an_earlier_run_that_has_grown_cannot_leave_stale_samples(job):
+    job.write(1)
+    thinking = (*IMAGE, "topology=ar", f"output.dir={job.folder / 'thoughts'}")
+    drawing = (*IMAGE, "topology=dit", f"data.path={job.folder / 'thoughts'}", "samples=2")
+    assert [job.run(*command).code for command in (thinking, drawing, (*thinking, "samples=2"))] == [0, 0, 0]
+    assert job.run(*drawing).code == 2
+
+
+def test_a_smaller_command_does_not_shrink_a_live_run(job):
+    job.write(["a", "b", "hang"])
+    job.start(*TEXT)
+    wait_until(lambda: (2, 0) in job.requested())
+    job.run(*TEXT, "data.limit=2")
+    assert job.status()["total"] == 3
+
+
+def test_a_mistyped_model_is_not_submitted(job):
+    job.write(1)
+    code, output = job.run("modality=text2text", "ar.model=/no/such/folder", "launcher=slurm", "workers=4")
+    assert code == 2
+    assert "ar.model=/no/such/folder is not a folder" in output

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.running.job import IMAGE
+from tests.running.job import IMAGE, wait_until
 
 RECAPTION = (*IMAGE, "+bot_task=recaption", "samples=2")
 
@@ -67,3 +67,10 @@ def test_concurrent_commands_think_once(job):
     ]
     assert [sweep.wait() for sweep in sweeps] == [0, 0]
     assert (len(job.requested("ar")), len(job.requested("dit"))) == (48, 96)
+
+
+def test_status_sees_a_sweep_that_is_still_thinking(job):
+    job.write(["a", "hang"])
+    job.start("-m", *RECAPTION, "dit.steps=1,2")
+    wait_until(lambda: (1, 0) in job.requested() and job.status()["thoughts"]["done"] == 2)
+    assert job.status()["live_workers"] == 1

@@ -3,7 +3,6 @@
 import shutil
 import sys
 from collections.abc import Sequence
-from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,6 +11,7 @@ from jobs.evaluation.inputs import draws
 from jobs.evaluation.records import Record
 from jobs.evaluation.scoring.scorer import Metric, Scorer
 from jobs.evaluation.scoring.sheet import holds_replaced_samples
+from jobs.launch import supervise
 from jobs.plan.drafts import Draft, draft_all
 from jobs.plan.joining import open_plan
 from jobs.plan.plan import Plan
@@ -19,8 +19,6 @@ from jobs.plan.points import Invocation
 from jobs.store import Manifest, Run
 from jobs.store.manifest import fingerprint_of
 from jobs.summary import Status
-from jobs.workers.meter import Meter
-from jobs.workers.supervisor import Supervisor
 from prompt_utils.errors import RowError, SettingsError
 
 DEFAULT_JUDGE = "HuggingFaceTB/SmolVLM-256M-Instruct"
@@ -89,9 +87,7 @@ def _generate(plans: Sequence[Plan], draft: Draft) -> None:
     if not unfinished:
         return
     print(f"Judging with {draft.job.task.stages['ar'].model}.", file=sys.stderr)
-    progress = [status.progress for status in statuses]
-    with closing(Meter(sum(p.wanted for p in progress), sum(p.done for p in progress))) as meter:
-        outcome = Supervisor(unfinished, draft.job.config, draft.directory, meter).run()
+    outcome = supervise(unfinished, statuses, draft.job.config, draft.directory)
     if outcome.stop_signal:
         raise KeyboardInterrupt
     for failure in outcome.failures.values():
