@@ -3,7 +3,6 @@
 import os
 import re
 import shlex
-import shutil
 import signal
 import subprocess
 import sys
@@ -90,12 +89,20 @@ def _hydra_quote(path: Path) -> str:
     return "'" + str(path).replace("'", "\\'").replace("${", "\\${") + "'"
 
 
+def _ask(*command: str) -> str:
+    """Empty where the cluster does not tell, as in a dry run on a laptop."""
+    try:
+        return _run(*command)
+    except SlurmError:
+        return ""
+
+
 def cluster_has_gpus() -> bool:
-    return shutil.which("sinfo") is not None and "gpu" in _run("sinfo", "--noheader", "--format=%G")
+    return "gpu" in (_ask("sinfo", "--noheader", "--format=%G") or "gpu")
 
 
 def _array_limit() -> int:
-    limits = re.findall(r"(?:MaxArraySize\s*=\s*|max_array_tasks=)(\d+)", _run("scontrol", "show", "config"))
+    limits = re.findall(r"(?:MaxArraySize\s*=\s*|max_array_tasks=)(\d+)", _ask("scontrol", "show", "config"))
     return max(1, min(map(int, limits), default=1000))
 
 
