@@ -13,11 +13,12 @@ dit:
   guidance: 2.0
 modalities:
   img2img:
-    ar:
+    ar: &vision
       model: HuggingFaceTB/SmolVLM-256M-Instruct
+      # One tile for each image instead of 17, which would take a CPU a minute.
+      options: {mm_processor_kwargs: {do_image_splitting: false}}
     dit:
       strength: 0.7
       size: 64x64 # A larger input is scaled to the one size that the model knows.
   img2text:
-    ar:
-      model: HuggingFaceTB/SmolVLM-256M-Instruct
+    ar: *vision

@@ -8,7 +8,7 @@ from typing import Any
 
 from jobs.plan.config import Config
 from jobs.plan.points import Invocation, Point
-from jobs.plan.presets import describe_presets, layers_of, load_preset, settle_stage
+from jobs.plan.presets import layers_of, load_preset, presets_with, settle_stage
 from jobs.plan.validation import validate
 from jobs.reader.settings import DataSettings
 from jobs.store import Manifest
@@ -77,7 +77,7 @@ def resolve(point: Point, invocation: Invocation) -> Job:
     task = _task(config, model, preset, topology, config.platform["name"])
     for name, stage in task.stages.items():
         if stage.model is None and not is_users_class(stage.engine or ""):
-            presets = ", ".join(describe_presets(invocation.config_dirs))
+            presets = ", ".join(presets_with(name, config.modality, invocation.config_dirs))
             raise SettingsError(
                 f"The {name} stage has no model. Set {name}.model to a hub id or a folder,\n"
                 f"or choose a model= that has one: {presets}."

@@ -28,8 +28,19 @@ def describe_presets(config_dirs: Sequence[Path] = ()) -> dict[str, str]:
     }
 
 
-def load_preset(name: str) -> dict[str, Any]:
-    return cast(dict[str, Any], OmegaConf.to_object(compose_groups([f"model={name}"], ()).model))
+def load_preset(name: str, config_dirs: Sequence[Path] = ()) -> dict[str, Any]:
+    return cast(dict[str, Any], OmegaConf.to_object(compose_groups([f"model={name}"], config_dirs).model))
+
+
+def presets_with(stage: str, modality: str, config_dirs: Sequence[Path]) -> Iterator[str]:
+    """Those that have a model for this stage."""
+    for name in group_choices("model", config_dirs):
+        preset = load_preset(name, config_dirs)
+        layers = layers_of(preset, (modality, None, None))
+        if modality in preset.get("serves", [modality]) and any(
+            "model" in at.get(stage, {}) for at in layers
+        ):
+            yield name
 
 
 def layers_of(preset: Mapping[str, Any], chosen: Sequence[str | None]) -> Iterator[Mapping[str, Any]]:
@@ -57,6 +68,7 @@ def settle_stage(name: str, users: Stage, layers: Sequence[Mapping[str, Any]]) -
         preset = {key: value for key, value in preset.items() if key not in _ENGINE_SPECIFIC}
     if users.model and users.model != preset["model"]:
         del preset["revision"]
+        preset.get("options", {}).pop("mm_processor_kwargs", None)  # They were for that model's processor.
     return type(users)(
         **_overlay(preset, {key: value for key, value in asdict(users).items() if value is not None})
     )

@@ -54,7 +54,8 @@ def _draft(
         raise SettingsError(f"vqa sets {', '.join(sorted(fixed))} itself, so leave it out.")
     defaults = ["modality=img2text", "ar.choices=[Yes,No]"]
     if not keys & {"model", "ar.model"}:
-        defaults.append(f"ar.model={DEFAULT_JUDGE}")
+        # One tile for each image instead of 17, which would take a CPU a minute.
+        defaults += [f"ar.model={DEFAULT_JUDGE}", "ar.options.mm_processor_kwargs.do_image_splitting=false"]
     if not keys & {"prompt", "data.prompt_column"}:
         defaults.append(f"data.template={QUESTION}")
     quoted = str(run.directory).replace("'", "\\'")

@@ -11,6 +11,7 @@ import torch
 from diffusers import DiffusionPipeline
 from transformers.modeling_utils import load_state_dict
 
+from pipelines.engines.devices import find_devices
 from pipelines.engines.diffusers.options import QUANTIZATIONS, Options, dit_of
 from pipelines.settings import Task
 from prompt_utils.errors import SettingsError
@@ -27,7 +28,7 @@ _LOAD_ARGUMENTS = {"variant", "use_safetensors", "custom_pipeline", "custom_revi
 def load_pipeline(task: Task) -> DiffusionPipeline:
     dit = dit_of(task)
     options = Options.of(dit)
-    devices = _devices(task)
+    devices = find_devices(task.platform, dit_of(task).devices, "dit.devices")
     source = {"revision": dit.revision, "trust_remote_code": task.trust_remote_code}
     try:
         index = DiffusionPipeline.load_config(dit.model, revision=dit.revision)
@@ -81,19 +82,6 @@ def stored_dtype(folder: Path, variant: str | None = None) -> torch.dtype:
                 for weight in load_state_dict(str(file), map_location="meta").values():
                     counts[weight.dtype] += weight.numel()
     return max((torch.float32, torch.bfloat16, torch.float16), key=counts.__getitem__)
-
-
-def _devices(task: Task) -> list[torch.device]:
-    if task.platform == "cpu":
-        return [torch.device("cpu")]
-    kind = "cuda" if task.platform == "rocm" else task.platform
-    count = getattr(torch, kind).device_count() if hasattr(torch, kind) else 0
-    indices = dit_of(task).devices or [0]
-    if max(indices) >= count:
-        raise SettingsError(
-            f"dit.devices={indices} on platform={task.platform}, but this worker sees {count} such devices."
-        )
-    return [torch.device(kind, index) for index in indices]
 
 
 def _choose_class(index: dict[str, Any], options: Options, task: Task) -> Any:

@@ -68,6 +68,8 @@ def engine_arguments(task: Task) -> dict[str, Any]:
         "max_num_seqs": ar.batch_size,
         "trust_remote_code": task.trust_remote_code,
         "max_model_len": -1,  # The longest context that fits in memory.
+        # Left alone, vLLM takes nearly all of a card, and the image model would find no room.
+        "gpu_memory_utilization": 0.4 if task.shares_devices and task.platform != "cpu" else None,
     }
     if ar.devices and task.platform != "cpu":
         arguments["device_ids"] = list(ar.devices)
