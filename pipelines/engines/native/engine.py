@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 import torch
 
 from pipelines.contract import Request, Result
+from pipelines.engines.devices import find_devices
 from pipelines.engines.native.options import Options
 from pipelines.engines.native.painter import Painter
 from pipelines.engines.native.rows import Intake, Row
@@ -28,14 +29,13 @@ _WEIGHT_FILES = ("*.safetensors", INDEX_FILE)
 class NativeEngine:
     def __init__(self, task: Task, source: Source | None = None) -> None:
         """`source` stands in for the checkpoint's weight files."""
-        stage = next(iter(task.stages.values()))
+        name, stage = next(iter(task.stages.items()))
         self._folder = checkpoint_folder(task, only=FILES)
         raw = Template(self._folder, task.preset, task.system_prompt).config  # It may refuse: ask it first.
         config = Config.parse(raw)
-        kind = "cuda" if task.platform == "rocm" else task.platform
-        devices = [
-            torch.device("cpu" if kind == "cpu" else f"{kind}:{index}") for index in stage.devices or [0]
-        ]
+        devices = find_devices(task.platform, stage.devices, f"{name}.devices")
+        if task.platform == "cpu":  # It plays every device, so that a layout can be rehearsed.
+            devices *= len(stage.devices or [0])
         if len(devices) > len(config.layers):
             raise SettingsError(
                 f"The model has {len(config.layers)} layers, so it cannot use {len(devices)} devices."
