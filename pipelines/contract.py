@@ -94,6 +94,8 @@ class EngineKind:
     load: Callable[[Task], Engine]
     # Raises SettingsError for a setting that the engine cannot honour. It uses no network.
     check: Callable[[Task], None] = lambda task: None
+    # The same, for a task that holds only what the user typed: a preset's values may be dropped.
+    check_typed: Callable[[Task], None] = lambda task: None
     # The request as the model will see it, with its stop tokens. It needs no weights and no `library`.
     preview: Callable[[Task, Request], str] = lambda task, request: request.prompt
     # Whether one instance should run both stages of this task. If not, two are chained.

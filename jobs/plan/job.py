@@ -86,6 +86,10 @@ def resolve(point: Point, invocation: Invocation) -> Job:
     validate(flatten({name: asdict(stage) for name, stage in task.stages.items()}))
     # A dry run goes on without that consent, and says if the real run will need it.
     check_engines(replace(task, trust_remote_code=True) if config.dry_run else task)
+    for step in steps_of(task):
+        step.kind.check_typed(
+            replace(step.task, ar=step.task.ar and config.ar, dit=step.task.dit and config.dit)
+        )
     draws_with_preset = task.dit and config.dit.model is None
     asked = _task(config, model, preset, topology, platform=None)
     return Job(point, task, asked, data, model.get("notice") if draws_with_preset else None)

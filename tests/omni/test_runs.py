@@ -127,7 +127,14 @@ def test_reused_kv_equals_what_stored_thoughts_recompute(checkpoint, joined, tmp
     stages = [{"stage_id": 0}, {"stage_id": 1, "devices": "0", "enforce_eager": True}]
     (tmp_path / "deploy.yaml").write_text(yaml.safe_dump({"stages": stages}))
     overrides = ("+modality=text2img", "+topology=dit", "+bot_task=think_recaption", "dit.size=128x128")
-    run = Run(checkpoint, tmp_path, joined.directory, *overrides, f"deploy_config={tmp_path / 'deploy.yaml'}")
+    run = Run(
+        checkpoint,
+        tmp_path,
+        joined.directory,
+        *overrides,
+        "dit.devices=null",
+        f"deploy_config={tmp_path / 'deploy.yaml'}",
+    )
     assert thoughts(run.finish(3).rows()) == thoughts(joined.rows())
     assert not run.reused_lengths
 

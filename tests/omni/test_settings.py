@@ -107,6 +107,13 @@ def test_a_bad_deploy_file_is_refused_also_when_it_is_only_a_base(tmp_path, file
         task_for(FIXED, f"deploy_config={tmp_path / 'own.yaml'}")
 
 
+def test_a_typed_setting_that_a_deploy_file_would_overrule_is_refused(tmp_path):
+    (tmp_path / "own.yaml").write_text(yaml.safe_dump({"stages": [{"stage_id": 0}, {"stage_id": 1}]}))
+    assert task_for(FIXED, f"deploy_config={tmp_path / 'own.yaml'}", "ar.options.stage_init_timeout=9").ar
+    with pytest.raises(SettingsError, match=r"overrule dit\.devices"):
+        task_for(FIXED, f"deploy_config={tmp_path / 'own.yaml'}", "dit.devices=[0]")
+
+
 def test_preview_shows_the_prompt_the_stops_and_the_deploy_file():
     shown = KIND.preview(task_for(FIXED, "ar.system_prompt=Draw."), request())
     text, _, file = shown.partition("\n\nDeploy file:\n")

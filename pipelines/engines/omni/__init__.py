@@ -54,6 +54,7 @@ KIND = EngineKind(
     stages=("ar", "dit"),
     load=_load,
     check=_check,
+    check_typed=deployment.refuse_overruled,
     preview=preview,
     joins_stages=_joins_stages,
     draws_with_system_prompt=True,

@@ -82,6 +82,19 @@ def check(task: Task) -> None:
         render(task, head_size=0)
 
 
+def refuse_overruled(typed: Task) -> None:
+    for name, stage in typed.stages.items() if typed.deploy_config else ():
+        given = [key for key in ("devices", "batch_size") if getattr(stage, key)]
+        given += [
+            f"options.{key}"
+            for key in without(stage.options, "stage_init_timeout", "init_timeout", "kv_reuse")
+        ]
+        if given:
+            raise SettingsError(
+                f"deploy_config would overrule {name}.{given[0]}. Set that in the file instead."
+            )
+
+
 def render(task: Task, head_size: int) -> Deployment:
     stages = [_ar_stage(task, head_size) if name == "ar" else _dit_stage(task) for name in task.stages]
     deployment: Deployment = {
