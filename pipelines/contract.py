@@ -100,7 +100,7 @@ class EngineKind:
     preview: Callable[[Task, Request], str] = lambda task, request: request.prompt
     # Whether one instance should run both stages of this task. If not, two are chained.
     joins_stages: Callable[[Task], bool] = lambda task: False
-    # Whether an instance loaded for one stage can run the other too.
+    # Whether an instance loaded for one stage can run the other too, at any batch size.
     shares_weights: bool = False
     # Whether `Task.system_prompt` conditions the image stage.
     draws_with_system_prompt: bool = False

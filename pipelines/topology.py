@@ -29,9 +29,11 @@ class Step:
     @property
     def weights(self) -> str:
         """Steps that agree on this can use the same loaded engine."""
-        stages = self.task.stages
-        loads = {repr([getattr(stage, f.name) for f in fields(StageSettings)]) for stage in stages.values()}
-        roles = [] if self.kind.shares_weights else list(stages)
+        stages, names = self.task.stages, [field.name for field in fields(StageSettings)]
+        roles = list(stages)
+        if self.kind.shares_weights:
+            roles, names = [], [name for name in names if name != "batch_size"]
+        loads = {repr([getattr(stage, name) for name in names]) for stage in stages.values()}
         return repr((sorted(loads), roles, self.task.deploy_config, self.task.trust_remote_code))
 
 

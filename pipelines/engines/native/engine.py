@@ -7,12 +7,12 @@ import torch
 
 from pipelines.contract import Request, Result
 from pipelines.engines.devices import find_devices
+from pipelines.engines.folders import checkpoint_folder
 from pipelines.engines.native.options import Options
 from pipelines.engines.native.painter import Painter
 from pipelines.engines.native.rows import Intake, Row
 from pipelines.engines.native.script import Script
 from pipelines.engines.native.writer import Writer
-from pipelines.engines.omni.inputs import checkpoint_folder
 from pipelines.hunyuan.attention import Cache
 from pipelines.hunyuan.config import Config
 from pipelines.hunyuan.model import Model

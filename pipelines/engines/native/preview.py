@@ -3,8 +3,8 @@
 import re
 
 from pipelines.contract import Request, Thought
+from pipelines.engines.folders import checkpoint_folder
 from pipelines.engines.native.script import Script
-from pipelines.engines.omni.inputs import checkpoint_folder
 from pipelines.settings import Task
 from prompt_utils.hunyuan import FILES, Template
 

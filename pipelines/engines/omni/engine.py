@@ -7,7 +7,8 @@ from typing import Any
 from PIL.Image import Image
 
 from pipelines.contract import Request, Result, Size
-from pipelines.engines.omni.inputs import Inputs, checkpoint_folder
+from pipelines.engines.folders import checkpoint_folder
+from pipelines.engines.omni.inputs import Inputs
 from pipelines.engines.omni.service import Service
 from pipelines.settings import Task
 from prompt_utils.errors import RowError, SettingsError

@@ -1,8 +1,6 @@
 """One request, as the prompt and the sampling parameters that vLLM-Omni takes."""
 
 import copy
-from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 from pipelines.contract import Request, Size, Thought
@@ -10,17 +8,6 @@ from pipelines.settings import Task
 from prompt_utils.errors import RowError
 from prompt_utils.hunyuan import Template
 from prompt_utils.hunyuan.vocabulary import GROUNDING
-
-
-def checkpoint_folder(task: Task, only: Sequence[str] = ()) -> Path:
-    stage = next(iter(task.stages.values()))
-    if Path(str(stage.model)).is_dir():
-        return Path(str(stage.model))
-    from huggingface_hub import snapshot_download
-
-    return Path(
-        snapshot_download(str(stage.model), revision=stage.revision, allow_patterns=list(only) or None)
-    )
 
 
 class Inputs:

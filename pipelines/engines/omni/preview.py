@@ -5,8 +5,9 @@ from pathlib import Path
 import yaml
 
 from pipelines.contract import Request, Thought
+from pipelines.engines.folders import checkpoint_folder
 from pipelines.engines.omni import deployment
-from pipelines.engines.omni.inputs import Inputs, checkpoint_folder
+from pipelines.engines.omni.inputs import Inputs
 from pipelines.settings import Task
 from prompt_utils.hunyuan import FILES, MissingSystemPrompt, Template
 from prompt_utils.presets import find_preset
