@@ -1,10 +1,11 @@
 """Saving results off the model's thread: encode, journal, and commit each chunk as it fills."""
 
-import queue
 import threading
+import time
 from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from queue import SimpleQueue
 from typing import NamedTuple
 
 import pyarrow as pa
@@ -18,6 +19,10 @@ from pipelines.hardware import usable_cores
 
 # Unsaved results are redone after a kill, so a fast engine may not run far ahead of the disk.
 _UNSAVED_IMAGES, _UNSAVED_TEXTS = 32, 1024
+# Text can arrive too fast for a journal entry each, so entries are at least this far apart.
+_TEXT_SECONDS = 0.005
+
+_Entry = tuple[Claim, Record | Future[Record]]
 
 
 class Ticket(NamedTuple):
@@ -32,8 +37,9 @@ class Ticket(NamedTuple):
 class Recorder:
     def __init__(self, image_format: str | None, attempt: str, on_saved: Callable[[int, int], None]) -> None:
         self._image_format, self._attempt, self._on_saved = image_format, attempt, on_saved
-        self._unsaved: queue.Queue[tuple[Claim, Record | Future[Record]] | None]
-        self._unsaved = queue.Queue(_UNSAVED_IMAGES if image_format else _UNSAVED_TEXTS)
+        # An event in the queue is set once all before it is saved, and None ends the writer.
+        self._unsaved: SimpleQueue[_Entry | threading.Event | None] = SimpleQueue()
+        self._most_unsaved = _UNSAVED_IMAGES if image_format else _UNSAVED_TEXTS
         self._encoders = ThreadPoolExecutor(min(8, len(usable_cores())))
         self._committer = ThreadPoolExecutor(1)
         self._awaited: dict[Claim, int] = {}
@@ -52,13 +58,16 @@ class Recorder:
     def add(self, ticket: Ticket, result: Result) -> None:
         if self._error:
             raise self._error
+        while self._unsaved.qsize() >= self._most_unsaved:
+            time.sleep(0.001)
         if result.image is None:
             self._unsaved.put((ticket.claim, self._record(ticket, result)))
         else:
             self._unsaved.put((ticket.claim, self._encoders.submit(self._record, ticket, result)))
 
     def flush(self) -> None:
-        self._unsaved.join()
+        self._unsaved.put(saved := threading.Event())
+        saved.wait()
 
     def close(self, *, blameless: bool) -> None:
         """Save what has been added, and release the chunks that are not full. Any thread may call it."""
@@ -107,24 +116,29 @@ class Recorder:
         )
 
     def _write(self) -> None:
-        closed = False
-        while not closed:
+        while True:
             items = [self._unsaved.get()]
-            # Text arrives too fast for one journal entry each. An image is worth saving alone.
-            while not self._image_format and not self._unsaved.empty() and len(items) < _UNSAVED_TEXTS:
-                items.append(self._unsaved.get())
-            closed = None in items
+            if not self._image_format:
+                items += [self._unsaved.get() for _ in range(self._unsaved.qsize())]
             try:
-                by_claim = defaultdict(list)
-                # After an error the queue is still drained, so that `add` never blocks.
-                for claim, record in filter(None, () if self._error else items):
-                    by_claim[claim].append(record.result() if isinstance(record, Future) else record)
-                for claim, records in by_claim.items():
-                    self._journal(claim, records)
+                if not self._error:  # After an error the queue is only drained, so that `add` never blocks.
+                    self._save([item for item in items if isinstance(item, tuple)])
             except Exception as error:
                 self._error = error
-            for _ in items:
-                self._unsaved.task_done()
+            for item in items:
+                if item is None:
+                    return
+                if isinstance(item, threading.Event):
+                    item.set()
+            if not self._image_format:
+                time.sleep(_TEXT_SECONDS)
+
+    def _save(self, entries: list[_Entry]) -> None:
+        by_claim = defaultdict(list)
+        for claim, record in entries:
+            by_claim[claim].append(record.result() if isinstance(record, Future) else record)
+        for claim, records in by_claim.items():
+            self._journal(claim, records)
 
     def _journal(self, claim: Claim, records: list[Record]) -> None:
         try:
