@@ -46,6 +46,11 @@ def is_known(name: str) -> bool:
     return bool(re.fullmatch("|".join((*PROMPT_NAMES, *ID_NAMES, *IMAGE_NAMES)), normalise(name)))
 
 
+def is_prompt_name(name: str) -> bool:
+    """Whether it is the one name that is far likelier to be a header than a prompt, as `text` is not."""
+    return bool(re.fullmatch(PROMPT_NAMES[0], normalise(name)))
+
+
 def named_columns(data: DataSettings) -> list[str]:
     """Every column that the settings name."""
     names = [data.prompt_column, *(data.id_column or ()), *(data.image_column or ())]

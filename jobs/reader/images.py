@@ -107,7 +107,7 @@ class UrlPicture(Picture):
 def pictures_in(value: Any, root: Path, fetch_urls: bool) -> list[ImageRef]:
     """The pictures that a cell holds or names. Nothing is read."""
     if isinstance(value, str):
-        value = _list_in(value.strip())
+        value = list_in(value.strip())
     if value is None or value == "":
         return []
     if isinstance(value, list):
@@ -140,7 +140,7 @@ def without_pictures(source: str) -> str:
     return source
 
 
-def _list_in(cell: str) -> Any:
+def list_in(cell: str) -> Any:
     """A spreadsheet holds a list as the text that JSON or Python gives it."""
     if cell.startswith("[") and cell.endswith("]"):
         with suppress(ValueError, TypeError, SyntaxError, MemoryError, RecursionError):

@@ -3,6 +3,8 @@ import gzip
 import json
 
 import openpyxl
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from prompt_utils.errors import SettingsError
@@ -29,6 +31,7 @@ EXPORTS = {
     "empty-rows.csv": "\n" + CLEAN.replace("NA\n", 'NA\n,\n\n  \n"",""\n') + ",\n",
     "title.csv": "Prompts,\nMade in May\n,\n" + CLEAN,
     "joined.csv": CLEAN.replace("NA\n", "NA\nid,prompt\n"),
+    "joined-boms.csv": "\ufeff" + CLEAN.replace("NA\n", "NA\n\ufeffid,prompt\n"),
     "zipped.csv.gz": gzip.compress(CLEAN.encode()),
 }
 
@@ -72,6 +75,83 @@ def test_a_damaged_csv_line_costs_only_its_own_row(tmp_path):
 def test_a_lone_column_keeps_its_commas(tmp_path):
     path = write(tmp_path / "p.csv", 'My list\n\nprompt\na fox, red; small\n"an owl, grey"\nprompt\n')
     assert prompts(path) == ["a fox, red; small", "an owl, grey", "prompt"]
+
+
+@pytest.mark.parametrize("top", ["prompt", "Prompts\n\nprompt", "Prompts\nMade in May\n\ncaption"])
+def test_a_lone_column_is_told_from_its_title_and_from_its_prompts(tmp_path, top):
+    path = write(tmp_path / "p.csv", f"{top}\na fox\nlogo, text, flat\nan owl\n")
+    assert prompts(path) == ["a fox", "logo, text, flat", "an owl"]
+
+
+@pytest.mark.parametrize(
+    ("text", "column"),
+    [
+        ("Prompts\nprompt\na fox\n", None),
+        ("My list\nprompt\na fox\n", "0"),
+        ("Input,,Output\nid,prompt,answer\n1,a fox,yes\n", None),
+    ],
+)
+def test_a_second_header_does_not_run_as_a_prompt(tmp_path, text, column):
+    path = write(tmp_path / "p.csv", text)
+    with pytest.raises(SettingsError, match="header_line=2"):
+        source_of(path, prompt_column=column)
+    assert prompts(path, prompt_column=column, header_line=2) == ["a fox"]
+
+
+@pytest.mark.parametrize(
+    ("end", "failed"),
+    [("2 rows\n", 1), (",\nMade in May,\nby Ana,\n", 2), ("a bee,\n", 0), ("a bee\na cat,z\nan elk\n", 0)],
+)
+def test_a_footer_fails_and_a_sparse_row_runs(tmp_path, end, failed):
+    rows = rows_of(write(tmp_path / "p.csv", 'prompt,kind\na fox,x\n"an\nowl",y\n' + end))
+    assert causes(rows) == [None] * (len(rows) - failed) + ["malformed line"] * failed
+    assert len(rows) == 2 + sum(line != "," for line in end.splitlines())
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "prompt\na fox\nan owl\n",
+        "prompt,answer\na fox,yes\nan owl,no\n",
+        "My list\n\nprompt\na fox\nan owl\n",
+        "id|prompt\n1|a fox\n2|an owl\n",
+        '["a fox",\n "an owl"]\n',
+        '{"prompt": "a fox"}\n{"prompt": "cut\n{"prompt": "an owl"}\n',
+    ],
+)
+def test_a_table_named_txt_gives_only_its_prompts(tmp_path, text):
+    rows = rows_of(write(tmp_path / "p.txt", text))
+    assert [row.prompt for row in rows if not row.error] == ["a fox", "an owl"]
+
+
+def test_a_txt_of_pictures_and_answers_does_not_run_as_prompts(tmp_path):
+    with pytest.raises(SettingsError, match="prompt_column=1"):
+        source_of(write(tmp_path / "p.txt", "a.jpg,Is it red?,yes\nb.jpg,Is it big?,no\n"))
+
+
+@pytest.mark.parametrize("images", [False, True])
+@pytest.mark.parametrize("name", ["p.parquet", "p.arrow"])
+def test_wholly_empty_arrow_rows_take_no_number(tmp_path, name, images):
+    picture = {"bytes": b"pixels", "path": None}
+    table = pa.table(
+        {
+            "prompt": ["a fox", None, "an owl", None, " ", "", "a bee"],
+            "image": [picture, None, picture, picture, None, None, picture],
+        }
+    )
+    if name == "p.parquet":
+        pq.write_table(table, tmp_path / name, row_group_size=2)
+    else:
+        with pa.ipc.new_stream(tmp_path / name, table.schema) as writer:
+            writer.write_table(table, max_chunksize=2)
+    rows = rows_of(tmp_path / name, images=images)
+    assert [(row.id, row.prompt) for row in rows] == [
+        ("0", "a fox"),
+        ("1", "an owl"),
+        ("2", ""),
+        ("3", "a bee"),
+    ]
+    assert (rows[2].place, causes(rows)[2]) == (f"{name} row 3", "empty prompt")
 
 
 def test_a_table_without_a_header_is_read_by_number_or_not_at_all(tmp_path):

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 
-from jobs.reader.formats.grid import TOP_ROWS, BadRow, GridRow, GridTable, recognise_header
+from jobs.reader.formats.grid import TOP_ROWS, BadRow, Entry, GridRow, GridTable, recognise_header
 from jobs.reader.formats.text import TOO_LONG, read_lines
 from jobs.reader.limits import MAX_LINE_CHARS, MAX_RECORD_LINES
 from jobs.reader.settings import DataSettings
@@ -43,11 +43,11 @@ class Delimited(GridTable):
         # With nothing to separate, a comma belongs to the prompt.
         self.dialect = Dialect(WHOLE_LINE) if len(self.header) == 1 and not tabs else dialect
 
-    def rows(self) -> Iterator[tuple[int, list[str] | BadRow]]:
+    def rows(self) -> Iterator[Entry]:
         return _split_rows(read_lines(self.path, self.encoding), self.dialect)
 
 
-def _split_rows(lines: Iterator[str], dialect: Dialect) -> Iterator[tuple[int, list[str] | BadRow]]:
+def _split_rows(lines: Iterator[str], dialect: Dialect) -> Iterator[Entry]:
     feed, delimiter = _Feed(lines), dialect.delimiter
     reader = csv.reader(feed, delimiter=delimiter, skipinitialspace=dialect.spaced, strict=True)
     blank = f"{delimiter} \t\r\n\xa0\u3000"

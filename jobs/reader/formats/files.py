@@ -5,13 +5,15 @@ import re
 from itertools import islice
 from pathlib import Path
 
-from jobs.reader.columns import is_known, named_columns
+from jobs.reader.columns import is_known, is_prompt_name, named_columns
 from jobs.reader.formats.delimited import Delimited
+from jobs.reader.formats.grid import MARGIN_ROWS
 from jobs.reader.formats.json_document import JsonDocument
 from jobs.reader.formats.json_lines import JsonLines, parse_json
 from jobs.reader.formats.samples import Shard
 from jobs.reader.formats.table import Table
 from jobs.reader.formats.text import ENCODING_ADVICE, TextLines, read_lines, read_text
+from jobs.reader.images import is_picture_name
 from jobs.reader.settings import DataSettings
 from prompt_utils.errors import SettingsError
 
@@ -90,11 +92,24 @@ def _what_txt_holds(path: Path, data: DataSettings) -> str:
     lines = first_lines(path, data.encoding, SNIFFED_LINES)
     if 2 * sum("\t" in line for line in lines) > len(lines):
         return "tsv"
-    if lines and all(map(_is_object, lines)):
+    if 2 * sum(map(_is_object, lines)) > len(lines):
         return "jsonl"
-    names = re.split("[,;]", lines[0].replace('"', "")) if lines else []
+    if re.match(r'\[\s*("[^"]*"\s*,|\{\s*")', "".join(lines)):
+        return "json"
+    rows = [re.split("[,;|]", line.replace('"', "")) for line in lines]
     named = set(named_columns(data)) - {"prompt", "0"}
-    return "csv" if named or data.header_line or sum(map(is_known, names)) > 1 else "text"
+    return "csv" if named or data.header_line or (rows and _is_table(rows)) else "text"
+
+
+def _is_table(rows: list[list[str]]) -> bool:
+    """Whether it starts with a header, or has a column of pictures."""
+    if any(any(map(is_prompt_name, row)) and all(map(str.isidentifier, row)) for row in rows[:MARGIN_ROWS]):
+        return True
+    first = rows[0]
+    known = sum(map(is_known, first))
+    if known > 1 or (known and len(first) > 1 and all(map(str.isidentifier, first))):
+        return True
+    return all(len(row) > 1 and any(map(is_picture_name, row)) for row in rows)
 
 
 def _what_json_holds(path: Path, data: DataSettings, named: str, start: str) -> str:

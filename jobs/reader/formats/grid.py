@@ -3,16 +3,18 @@
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import dropwhile, pairwise
+from itertools import chain, dropwhile, pairwise
 from pathlib import Path
 
-from jobs.reader.columns import is_known, named_columns, normalise
+from jobs.reader.columns import is_known, is_prompt_name, named_columns, normalise
 from jobs.reader.formats.table import FileTable, Record, bad_record, to_json
 from jobs.reader.images import is_picture_name
 from jobs.reader.settings import DataSettings
 from prompt_utils.errors import SettingsError
 
 TOP_ROWS = 30  # Among which the header is looked for.
+MARGIN_ROWS = 3  # The most that a title or a footer takes up, where its width does not give it away.
+FOOTER = "malformed line: it looks like a footer. Remove it, or give it cells like the rows above"
 
 GridRow = tuple[int, list[str]]  # The line where it starts, and its cells.
 
@@ -21,6 +23,9 @@ GridRow = tuple[int, list[str]]  # The line where it starts, and its cells.
 class BadRow:
     text: str
     error: str
+
+
+Entry = tuple[int, list[str] | BadRow]
 
 
 def recognise_header(top: Sequence[GridRow], data: DataSettings) -> GridRow | None:
@@ -38,22 +43,55 @@ def recognise_header(top: Sequence[GridRow], data: DataSettings) -> GridRow | No
             cells = [cells[number] for number in numbers if number < len(cells)]
         return any(is_known(cell) or normalise(cell) in named for cell in cells)
 
-    headers = []
+    def heads_a_table(cells: list[str], below: Sequence[GridRow]) -> bool:
+        alike = sum(len(row) == len(cells) for _, row in below)
+        return 2 * alike > len(below) or sum(map(is_known, cells)) > 1 or any(map(is_prompt_name, cells))
+
+    lone = None  # Either a lone column, or a title such as "Prompts".
     widest = 0
-    for row in top:
+    for position, row in enumerate(top):
         width = sum(1 for cell in row[1] if cell.strip())
         if width > widest and names_columns(row[1]):
-            if width > 1:
+            if width == 1:
+                lone = row
+            # Below a lone column's header, "logo, text, flat" is a prompt.
+            elif lone is None or heads_a_table(row[1], top[position + 1 :]):
                 return row
-            headers.append(row)  # Either a lone column, or a title such as "Prompts".
         widest = max(widest, width)
-    if headers:
-        return headers[0]
+    if lone and _says_prompt(lone[1]):
+        return lone
     # Over a lone column, a title is as wide as the header, and only an empty row sets it apart.
-    for above, row in pairwise(top[:4]):
-        if widest == 1 and row[0] > above[0] + 1 and names_columns(row[1]):
+    for above, row in pairwise(top[: MARGIN_ROWS + 1]):
+        if (widest == 1 or lone) and _is_set_apart(above, row) and names_columns(row[1]):
             return row
-    return None
+    return lone
+
+
+def _says_prompt(cells: list[str]) -> bool:
+    return "prompt" in map(normalise, cells)
+
+
+def _is_set_apart(above: GridRow, row: GridRow) -> bool:
+    return row[0] > above[0] + 1 + "".join(above[1]).count("\n")
+
+
+def _marking_footer(rows: Iterator[Entry]) -> Iterator[Entry]:
+    """Fail the last few rows if they alone fill only the first cell, and are short or set apart."""
+    above: GridRow | None = None
+    held: list[GridRow] = []
+    for line, cells in rows:
+        if not held and (isinstance(cells, BadRow) or any(cells[1:])):
+            above = above if isinstance(cells, BadRow) else (line, cells)
+            yield line, cells
+        elif above and isinstance(cells, list) and not any(cells[1:]) and len(held) < MARGIN_ROWS:
+            held.append((line, cells))
+        else:  # Such rows are usual in this file.
+            yield from chain(held, [(line, cells)], rows)
+            return
+    if above and held and (len(held[0][1]) < len(above[1]) or _is_set_apart(above, held[0])):
+        yield from ((line, BadRow(cells[0], FOOTER)) for line, cells in held)
+    else:
+        yield from held
 
 
 class GridTable(FileTable):
@@ -71,22 +109,27 @@ class GridTable(FileTable):
             if data.header_line != 0 and not by_number:
                 raise SettingsError(self._no_header(top[0], named))
             cells = [""] * max(len(cells) for _, cells in top)
-        self._header_cells = cells
+        if data.header_line is None and not _says_prompt(cells):
+            self._require_no_rival(top)
+        # Joining exports end to end repeats the header, and any byte-order mark before it.
+        starts = (cells[0], f"\ufeff{cells[0]}", f'\ufeff"{cells[0]}"')
+        self._repeats = [[start, *cells[1:]] for start in starts]
         self.header = self._names(cells, named)
         self._unnamed = [name for name, cell in zip(self.header, cells, strict=True) if not cell.strip()]
         if self.header_line != top[0][0]:
             self.notes = {"header": f"{self.unit} {self.header_line}" if self.header_line else "none"}
 
     @abstractmethod
-    def rows(self) -> Iterator[tuple[int, list[str] | BadRow]]:
+    def rows(self) -> Iterator[Entry]:
         """Every row that is not wholly empty."""
 
-    def entries(self) -> Iterator[tuple[int, list[str] | BadRow]]:
+    def entries(self) -> Iterator[Entry]:
         rows = dropwhile(lambda row: row[0] <= self.header_line, self.rows())
-        # Joining exports end to end repeats the header. In a lone column, it may be a prompt.
-        return (row for row in rows if row[1] != self._header_cells) if len(self.header) > 1 else rows
+        if len(self.header) == 1:  # Here a repeat of the header, or a footer, may be a prompt.
+            return rows
+        return _marking_footer(row for row in rows if row[1] not in self._repeats)
 
-    def parse(self, entry: tuple[int, list[str] | BadRow]) -> Record:
+    def parse(self, entry: Entry) -> Record:
         line, cells = entry
         place = f"{self.name} {self.unit} {line}"
         if isinstance(cells, BadRow):
@@ -101,6 +144,16 @@ class GridTable(FileTable):
                 if fields.get(name) == "":
                     del fields[name]
         return Record(fields, to_json(fields), place, self.folder)
+
+    def _require_no_rival(self, top: Sequence[GridRow]) -> None:
+        """What was taken for the header, or for the first row, may be a title above the real one."""
+        for line, cells in [row for row in top if row[0] > self.header_line][:MARGIN_ROWS]:
+            filled = [cell for cell in cells if cell.strip()]
+            if any(map(is_prompt_name, filled)) and (len(filled) == 1 or sum(map(is_known, filled)) > 1):
+                raise SettingsError(
+                    f"In {self.name}, {self.unit} {line} could be the header or a row. Set "
+                    f"data.header_line={line} for a header, or data.header_line={self.header_line} for a row."
+                )
 
     def _names(self, cells: list[str], named: list[str]) -> list[str]:
         names: dict[str, None] = {}
@@ -125,4 +178,6 @@ class GridTable(FileTable):
             "If that is the header, name one with data.prompt_column. If it is a title, set "
             "data.header_line. If there is no header, give columns by number, as in "
             f"data.prompt_column={min(len(cells) - 1, 1)}."
+            + " If each whole line is a prompt, set data.format=text."
+            * (self.unit == "line")
         )
