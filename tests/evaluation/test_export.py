@@ -203,3 +203,11 @@ def test_a_failure_midway_leaves_nothing(drawn, to, existed, monkeypatch):
     with pytest.raises(OSError):
         exported(drawn, "flat", to)
     assert sorted(to.parent.rglob("*")) == before
+
+
+def test_benchmark_columns_are_found_in_any_letter_case(tmp_path):
+    rows = [{"Prompt_ID": 7, "Prompt": "a fox"}]
+    run = make_run(tmp_path / "run", rows, *DRAW, "data.template=A photo of {prompt}")
+    for layout, name in {"wise": "7.png", "compbench": "samples/a fox_000000.png"}.items():
+        assert run_main(export, run, "--layout", layout, "--to", tmp_path / layout, "--samples", 1) == 0
+        assert name in files_in(tmp_path / layout)

@@ -13,7 +13,7 @@ from jobs.evaluation.scoring.intervals import mean_score, student
 from jobs.store import Run
 from prompt_utils.errors import SettingsError
 from tests.evaluation.conftest import ROUGH_ROWS, ROWS
-from tests.evaluation.support import DRAW, JUDGE, make_run, red, run_main
+from tests.evaluation.support import DRAW, JUDGE, WRITE, make_run, red, run_main
 
 COUNTING = """
 import os
@@ -127,6 +127,13 @@ def test_exact_and_cer_follow_their_reference_column(answered, scored):
     assert each("exact") == [0, 1, 1, None]
     scored(answered, "cer", "--reference", "answer")
     assert each("cer") == [2 / 5, 1 / 2, 1 / 6, None]
+
+
+def test_a_spreadsheets_lists_are_references_and_blanks_and_objects_are_not(tmp_path, scored):
+    answers = ["['two', '2']", '["2"]', "[2]", " ", {"text": "2"}]
+    run = make_run(tmp_path / "run", [{"prompt": "say 2", "answer": each} for each in answers], *WRITE)
+    assert counts(scored(run, "exact", "--reference", "answer")[0]) == (3, 0, 0, 2)
+    assert [row["scores"]["exact"] for row in genbatch.open_run(run)] == [1, 1, 0, None, None]
 
 
 @pytest.mark.parametrize(

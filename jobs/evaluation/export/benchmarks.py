@@ -12,6 +12,7 @@ from PIL import Image
 from jobs.evaluation.export.layout import Layout, as_png, file_name, write_new
 from jobs.evaluation.inputs import Inputs
 from jobs.evaluation.records import Record, by_row, open_image
+from jobs.reader.columns import match_column
 from jobs.store import Run
 from jobs.store.images import encode_image
 from prompt_utils.errors import RowError
@@ -75,9 +76,15 @@ def _grid(samples: list[Record], side: int) -> bytes:
     return encode_image(grid, "png")
 
 
+def _input_cell(record: Record, name: str) -> Any:
+    """In any letter case, as the reader finds it."""
+    source = json.loads(record["source"])
+    return source.get(match_column(name, list(source)))
+
+
 def _compbench_place(run: Run, record: Record) -> str:
     # The scorer takes the prompt from the name, so it must be the benchmark's and not a template's.
-    original = json.loads(record["source"]).get("prompt")
+    original = _input_cell(record, "prompt")
     counter = record["row"] * run.manifest.samples + record["sample"]
     prompt = original if isinstance(original, str) else record["prompt"]
     return "samples/" + file_name(prompt, f"_{counter:06d}.png", forbidden="_")
@@ -91,7 +98,7 @@ def _write_compbench(run: Run, records: Iterator[Record], to: Path) -> str | Non
 
 
 def _wise_place(run: Run, record: Record) -> str:
-    number = str(json.loads(record["source"]).get("prompt_id"))
+    number = str(_input_cell(record, "prompt_id"))
     if not (number.isascii() and number.isdecimal()):
         raise RowError(f"WISE needs a whole number as the input row's prompt_id, not {number:.40}")
     return file_name(number.lstrip("0") or "0", ".png")

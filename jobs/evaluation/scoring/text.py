@@ -3,6 +3,7 @@
 import json
 import unicodedata
 from collections.abc import Callable
+from typing import Any
 
 from rapidfuzz.distance import Levenshtein
 
@@ -10,7 +11,8 @@ from jobs.evaluation.points import as_text
 from jobs.evaluation.records import Record
 from jobs.evaluation.scoring.columns import require_column
 from jobs.evaluation.scoring.scorer import Metric, Scorer
-from jobs.reader.cells import cell
+from jobs.reader.cells import cell, is_blank
+from jobs.reader.images import list_in
 from jobs.store import Run
 from jobs.store.manifest import fingerprint_of
 from prompt_utils.errors import RowError, SettingsError
@@ -37,6 +39,18 @@ def cer(text: str, references: list[str]) -> float:
 TEXT_MEASURES: dict[str, Callable[[str, list[str]], float]] = {"exact": exact, "cer": cer}
 
 
+def _references(value: Any, column: str) -> list[str]:
+    answers = value if isinstance(value, list) else [value]
+    listed = list_in(value) if isinstance(value, str) else None
+    if isinstance(listed, list) and all(isinstance(each, str) for each in listed):
+        answers += listed
+    if any(isinstance(each, dict) for each in answers):
+        raise RowError(f"bad reference: {column!r} holds an object. Name the text in it with a dotted path")
+    if references := [as_text(each) for each in answers if not is_blank(each)]:
+        return references
+    raise RowError(f"no reference: the row has nothing in {column!r}")
+
+
 def text_scorer(name: str, run: Run, column: str | None) -> Scorer:
     if not (modality := run.manifest.settings["modality"]).endswith("2text"):
         raise SettingsError(f"{name} scores text, and {run.directory.name} is a {modality} run.")
@@ -45,10 +59,7 @@ def text_scorer(name: str, run: Run, column: str | None) -> Scorer:
     def score(record: Record) -> float:
         # Numbers stay as they were written: 1.10 is not 1.1.
         value = cell(json.loads(record["source"], parse_float=str), str(column))
-        references = [as_text(v) for v in (value if isinstance(value, list) else [value]) if v is not None]
-        if not references:
-            raise RowError(f"no reference: the row has nothing in {column!r}")
-        return TEXT_MEASURES[name](record["text"] or "", references)
+        return TEXT_MEASURES[name](record["text"] or "", _references(value, str(column)))
 
     description = f"the {'character error' if name == 'cer' else 'exact match'} rate against {column}"
     return Scorer(Metric(name, description, fingerprint_of([name, column]), name == "cer"), score)
