@@ -1,9 +1,11 @@
 """Find a stage's devices, and see how much room they have."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 
 import psutil
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from prompt_utils.errors import SettingsError
 
@@ -28,6 +30,15 @@ def free_memory(device: torch.device) -> int:
     backend = torch.get_device_module(device)
     backend.empty_cache()
     return int(backend.mem_get_info(device)[0])
+
+
+def without_cudnn_attention() -> AbstractContextManager[object]:
+    """PyTorch prefers cuDNN's kernel on an H100 or a B200, and it is unfit for decoding.
+
+    It builds a plan for each new length, so at every step. On a B200 it can also give wrong results.
+    """
+    fused = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.OVERRIDEABLE]
+    return sdpa_kernel([*fused, SDPBackend.MATH])
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -1,11 +1,14 @@
 """Attention for runs of new tokens that follow a cached prefix. No mask is ever built for an image."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+from pipelines.engines.devices import without_cudnn_attention
 
 _CAUSAL_BLOCK = 1024  # Bounds the mask on devices whose kernel needs one.
 
@@ -76,7 +79,8 @@ class RunAttention:
 def _attend(queries: Tensor, key_values: Tensor, causal: bool) -> Tensor:
     mask = _causal_mask(queries, key_values) if causal and len(queries) > 1 else None
     query, key, value = (tensor.transpose(0, 1)[None] for tensor in (queries, *key_values.unbind(1)))
-    return F.scaled_dot_product_attention(query, key, value, mask, enable_gqa=True)[0].transpose(0, 1)
+    with without_cudnn_attention() if len(queries) == 1 else nullcontext():
+        return F.scaled_dot_product_attention(query, key, value, mask, enable_gqa=True)[0].transpose(0, 1)
 
 
 def _causal_mask(queries: Tensor, keys: Tensor) -> Tensor:

@@ -1,4 +1,5 @@
 import shutil
+import weakref
 from dataclasses import replace
 from importlib.util import find_spec
 
@@ -234,3 +235,22 @@ def test_bfloat16_stays_close_to_float32(chat_model):
     for ours, exact in zip(narrow, wide, strict=True):
         assert ours.probabilities == pytest.approx(exact.probabilities, abs=0.08)
         assert ours.probabilities != exact.probabilities
+
+
+def test_decoding_keeps_off_cudnn_attention_and_leaves_it_on_for_the_image_stage(engine, chat_model):
+    allowed = []
+    watch(engine.model, lambda *_, **__: allowed.append(torch.backends.cuda.cudnn_sdp_enabled()))
+    between = [
+        torch.backends.cuda.cudnn_sdp_enabled()
+        for _ in engine.stream(tiny.requests(2), tiny.task(chat_model))
+    ]
+    assert set(allowed) == {False}
+    assert between == [True, True]
+
+
+def test_closing_frees_a_model_that_refers_to_itself(chat_model):
+    engine = KIND.load(tiny.task(chat_model))
+    engine.model.forward = engine.model.forward  # As the hooks that spread it over several devices do.
+    weight = weakref.ref(engine.model.lm_head.weight)
+    engine.close()
+    assert weight() is None

@@ -1,5 +1,6 @@
 """Load a model, and send each call down the fastest path that is right for it."""
 
+import gc
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -55,6 +56,7 @@ class TransformersEngine:
         if self.model is not None:
             device = self.model.device
             self.model = self.packed = None
+            gc.collect()  # Else a model with hooks is freed too late to give its memory back to the card.
             free_memory(device)
 
 

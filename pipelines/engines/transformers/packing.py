@@ -12,7 +12,7 @@ from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
-from pipelines.engines.devices import is_out_of_memory
+from pipelines.engines.devices import is_out_of_memory, without_cudnn_attention
 from pipelines.engines.kv_store import KVStore, Step
 
 logger = logging.getLogger(__name__)
@@ -101,7 +101,7 @@ class PackedModel:
     def _run(self, attend: Any, **inputs: Any) -> Any:
         previous = _attend.set(attend)
         try:
-            with torch.inference_mode():
+            with torch.inference_mode(), without_cudnn_attention():
                 return self.model(**inputs, use_cache=False)
         finally:
             _attend.reset(previous)

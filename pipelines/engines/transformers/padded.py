@@ -8,7 +8,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from pipelines.engines.chat.calls import Call, Completion
 from pipelines.engines.chat.checkpoint import Checkpoint, room_for_reply
-from pipelines.engines.devices import is_out_of_memory
+from pipelines.engines.devices import is_out_of_memory, without_cudnn_attention
 from pipelines.engines.transformers import pictures
 from pipelines.engines.transformers.rows import TOO_BIG, Picker, Row
 from prompt_utils.errors import RowError
@@ -51,7 +51,8 @@ class PaddedDecoder:
     def _run(self, calls: list[Call]) -> list[Completion]:
         """Halve a batch that fails, until only the rows at fault do."""
         try:
-            return self._generate(calls)
+            with without_cudnn_attention():
+                return self._generate(calls)
         except (RowError, _Unbatchable) as error:
             problem = str(error)
         except (RuntimeError, MemoryError) as error:
