@@ -36,14 +36,7 @@ def launch(job, *overrides):
 
 
 def drain():
-    def is_empty():
-        # A requeued task is otherwise held back for a while.
-        for task in slurm("squeue", "-h", "-t", "PD", "-o", "%i %r").splitlines():
-            if task.endswith("BeginTime"):
-                subprocess.run(["scontrol", "update", f"jobid={task.split()[0]}", "starttime=now"])
-        return not slurm("squeue", "-h")
-
-    wait_until(is_empty, 240)
+    wait_until(lambda: not slurm("squeue", "-h"), 240)
 
 
 def test_any_array_spec_joins_the_same_run(job):
