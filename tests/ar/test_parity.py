@@ -24,7 +24,8 @@ def assert_parity(folder, requests, fast, modality="text2text", library_settings
     assert (engine.packed is not None) == fast
     for batch_size in 1, 8:
         results = tiny.run(engine, tiny.task(folder, modality, batch_size=batch_size, **ar), requests)
-        assert [result.error or result.text for result in results] == expected
+        # A random model may open a thought, which is then parsed out of `text`.
+        assert [r.error or (r.text if r.think is None else r.reply) for r in results] == expected
 
 
 @pytest.mark.parametrize(

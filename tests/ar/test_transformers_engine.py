@@ -254,3 +254,10 @@ def test_closing_frees_a_model_that_refers_to_itself(chat_model):
     weight = weakref.ref(engine.model.lm_head.weight)
     engine.close()
     assert weight() is None
+
+
+def test_a_damaged_generation_config_is_refused(chat_model, tmp_path):
+    folder = shutil.copytree(chat_model, tmp_path / "model")
+    (folder / "generation_config.json").write_text('{"do_sample": tr')
+    with pytest.raises(SettingsError, match="generation_config"):
+        KIND.load(tiny.task(str(folder)))

@@ -1,7 +1,7 @@
 """All of a chat model's checkpoint but its weights."""
 
 import copy
-from contextlib import suppress
+from json import JSONDecodeError
 from typing import Any
 
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig
@@ -35,8 +35,12 @@ class Checkpoint:
         self.tokenizer = self.chat.tokenizer
         self.text_config = self.config.get_text_config(decoder=True)
         self.generation = GenerationConfig.from_model_config(self.config)
-        with suppress(OSError):  # The file is optional.
+        try:
             self.generation = GenerationConfig.from_pretrained(self.name, revision=task.ar.revision)
+        except OSError as error:
+            # The file is optional, but going on without a damaged one would change the sampling.
+            if isinstance(error.__context__, JSONDecodeError | UnicodeDecodeError):
+                raise explain_load_error(self.name, error) from error
         ends = self.generation.eos_token_id
         ends = [*ends] if isinstance(ends, list) else [ends]
         self.stop_ids = frozenset(end for end in [*ends, self.tokenizer.eos_token_id] if end is not None)
