@@ -54,6 +54,7 @@ def main() -> None:
         "kind", choices=["png", "fast-png", "text"], help="fast-png gives peers our PNG settings"
     )
     parser.add_argument("--rows", type=int)
+    parser.add_argument("--workers", type=int, default=1, help="ours, for text")
     options = parser.parse_args()
     count, python = options.rows or (200_000 if options.kind == "text" else 500), install_peers()
     with scratch() as folder:
@@ -68,7 +69,7 @@ def main() -> None:
         data = f"data.path={write_rows(folder / 'rows.jsonl', rows)}"
         if options.kind == "text":
             ours, libraries = (
-                genbatch("modality=text2text", f"ar.engine={ENGINE}", data, f"workers={CORES}"),
+                genbatch("modality=text2text", f"ar.engine={ENGINE}", data, f"workers={options.workers}"),
                 ["datatrove"],
             )
         else:

@@ -16,12 +16,15 @@ import psutil
 from jobs.workers.events import Activity, Event, Failure, Goodbye, Orders, Saved
 from jobs.workers.shares import Share
 
-_QUIET = {
+_DEFAULT_ENVIRONMENT = {
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "DO_NOT_TRACK": "1",
     "VLLM_NO_USAGE_STATS": "1",
     "PYTHONFAULTHANDLER": "1",
     "PYTHONUNBUFFERED": "1",
+    # Otherwise glibc hands each freed tensor back to the kernel, and the next step faults it in again.
+    "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
+    "MALLOC_TRIM_THRESHOLD_": str(1 << 30),
 }
 # Isolating a bad row takes four crashes. A crash outside an engine's stream is no row's fault.
 _CRASHES_GENERATING, _CRASHES_OTHERWISE = 8, 3
@@ -46,7 +49,7 @@ class Slot:
         with self.log.open("ab") as log, theirs:
             self.process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "jobs.workers.worker", str(theirs.fileno())],
-                env=_QUIET | os.environ | self._share.environment | {"PYTHONPATH": search_path},
+                env=_DEFAULT_ENVIRONMENT | os.environ | self._share.environment | {"PYTHONPATH": search_path},
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,

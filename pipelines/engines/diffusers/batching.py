@@ -5,8 +5,8 @@ from collections.abc import Callable, Hashable
 from pipelines.engines.diffusers.arguments import Drawing
 
 # Past about this many pixels, a larger batch needs more memory and is no faster.
-_CPU_PIXELS, _ACCELERATOR_PIXELS = 32 * 64 * 64, 4 * 1024 * 1024
-_MOST_ROWS = 32
+_CPU_PIXELS, _ACCELERATOR_PIXELS = 512 * 1024, 4 * 1024 * 1024
+_MOST_ROWS = 128
 
 
 def default_batch_size(pixels: int, platform: str) -> int:
