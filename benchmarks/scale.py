@@ -9,6 +9,7 @@ import sys
 import time
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
+from itertools import dropwhile
 from pathlib import Path
 
 import openpyxl
@@ -25,10 +26,10 @@ LAYOUTS = ("geneval", "dpg", "compbench", "wise", "imgedit", "flat", "imagefolde
 def rows_of(count: int) -> Iterator[dict]:
     for row in range(count):
         yield {
-            "id": row + 1,
+            "prompt_id": row + 1,
             "prompt": f"a photo of boat {row}, at dawn",
             "tag": f"t{row % 6}",
-            "include": "[]",
+            "include": [{"class": "boat", "count": 1}],
         }
 
 
@@ -40,10 +41,10 @@ def write_inputs(folder: Path, count: int) -> None:
     pq.write_table(pa.Table.from_pylist(list(rows_of(count))), folder / "in.parquet")
     with (folder / "in.csv").open("w", newline="") as file:
         csv.writer(file).writerows(
-            [("id", "prompt"), *((row["id"], row["prompt"]) for row in rows_of(count))]
+            [("id", "prompt"), *((row["prompt_id"], row["prompt"]) for row in rows_of(count))]
         )
     sheet = (book := openpyxl.Workbook(write_only=True)).create_sheet()
-    for cells in [("id", "prompt"), *((row["id"], row["prompt"]) for row in rows_of(count // 10))]:
+    for cells in [("id", "prompt"), *((row["prompt_id"], row["prompt"]) for row in rows_of(count // 10))]:
         sheet.append(cells)
     book.save(folder / "in.xlsx")
     write_rows(folder / "few.jsonl", rows_of(count // 1000))
@@ -98,13 +99,16 @@ def main() -> None:
     parser.add_argument(
         "--rows", type=int, default=100_000, help="a tenth as many in xlsx, a thousandth drawn"
     )
-    rows = parser.parse_args().rows
+    parser.add_argument("--start", default="--help", help="skip the lines before this one")
+    options = parser.parse_args()
+    rows = options.rows
     with scratch() as small, scratch() as large:
         for folder, count in ((small, rows), (large, rows * 10)):
             with ProcessPoolExecutor(1) as writer:
                 writer.submit(write_inputs, folder, count).result()
         print(f"{'':24}{rows:20,}{rows * 10:20,}")
-        for (name, first), (_, second) in zip(commands(small), commands(large), strict=True):
+        lines = zip(commands(small), commands(large), strict=True)
+        for (name, first), (_, second) in dropwhile(lambda line: line[0][0] != options.start, lines):
             print(f"{name:24}{measure(first, small)}{measure(second, large)}", flush=True)
 
 
