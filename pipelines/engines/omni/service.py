@@ -17,6 +17,8 @@ from prompt_utils.errors import RowError
 
 T = TypeVar("T")
 
+_DEATH_NOTICE_S = 3
+
 
 class Service:
     def __init__(self, task: Task, checkpoint: Path, head_size: int) -> None:
@@ -67,6 +69,10 @@ class Service:
         except EngineDeadError:
             raise
         except Exception as error:
+            # A dying stage fails its requests before its health shows it, and no row is to blame.
+            if "Executor shut down" in str(error):
+                raise EngineDeadError(str(error)) from error
+            await asyncio.sleep(_DEATH_NOTICE_S)
             await self._omni.check_health()
             raise RowError(f"vLLM-Omni failed the request: {error}") from error
 
