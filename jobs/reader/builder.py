@@ -2,10 +2,20 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from jobs.reader.cells import cell, cell_json, cell_text, is_blank, number, require_unicode, storable
+from jobs.reader.cells import (
+    cell,
+    cell_json,
+    cell_text,
+    is_blank,
+    number,
+    require_no_sheet_error,
+    require_unicode,
+    storable,
+)
 from jobs.reader.columns import PROMPTLESS_INPUTS, Roles, Template
 from jobs.reader.formats.table import Record
 from jobs.reader.images import is_picture_name, pictures_in, without_pictures
@@ -25,6 +35,18 @@ class RowBuilder:
     data: DataSettings
     prompt: str | None  # Of every row.
     takes_images: bool
+    is_sheet: bool
+
+    @cached_property
+    def _formula_columns(self) -> list[str]:
+        """Where a spreadsheet's error would reach the model as text."""
+        roles = self.roles
+        texts = [
+            roles.prompt,
+            roles.values.get("negative_prompt"),
+            *(name for _, name in roles.template or ()),
+        ]
+        return [column for column in texts if column is not None and self.is_sheet]
 
     def build(self, index: int, record: Record) -> Row:
         row = Row(index, self._id(index, record), "", without_pictures(record.source), record.place)
@@ -53,6 +75,8 @@ class RowBuilder:
         if not _RICH_INPUTS.isdisjoint(fields):
             given = (name for name in RICH_INPUTS if not is_blank(fields.get(name)))
             row.rich_inputs = {name: cell_json(fields[name], name) for name in given}
+        for name in self._formula_columns:
+            require_no_sheet_error(record, name)
         prompt = self._prompt(record)
         if isinstance(prompt, str):
             row.prompt = prompt

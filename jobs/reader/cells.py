@@ -12,6 +12,11 @@ from jobs.reader.formats.text import ENCODING_ADVICE
 from prompt_utils.errors import RowError
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
+# What a spreadsheet shows for a formula that failed: in English, then in German, French and Spanish.
+_SHEET_ERROR = re.compile(
+    r"#(N/A|NAME\?|GETTING_DATA|(VALUE|REF|DIV/0|NUM|NULL|SPILL|CALC|FIELD|BLOCKED|CONNECT|BUSY|ERROR)!"
+    r"|NV|(WERT|BEZUG|ZAHL)!|NOM\?|(VALEUR|NOMBRE)!|N/D|¿NOMBRE\?|¡(VALOR|REF|DIV/0|NUM)!)"
+)
 
 
 def cell(fields: Mapping[str, Any], column: str) -> Any:
@@ -66,6 +71,11 @@ def number(value: Any, role: str, low: int, high: int, *, whole: bool = True) ->
             return parsed
     kind = "a whole number" if whole else "a number"
     raise RowError(f"bad {role}: {text[:40]!r} is not {kind} from {low} to {high}, in plain digits")
+
+
+def require_no_sheet_error(record: Record, column: str) -> None:
+    if (value := record.fields.get(column)) and value[0] == "#" and _SHEET_ERROR.fullmatch(value):
+        raise RowError(f"spreadsheet error: {column!r} holds {value}, so its formula failed")
 
 
 def require_unicode(text: str) -> None:

@@ -46,9 +46,22 @@ def is_known(name: str) -> bool:
     return bool(re.fullmatch("|".join((*PROMPT_NAMES, *ID_NAMES, *IMAGE_NAMES)), normalise(name)))
 
 
+def may_be_prompt(name: str) -> bool:
+    return bool(re.fullmatch("|".join(PROMPT_NAMES), normalise(name)))
+
+
 def is_prompt_name(name: str) -> bool:
     """Whether it is the one name that is far likelier to be a header than a prompt, as `text` is not."""
     return bool(re.fullmatch(PROMPT_NAMES[0], normalise(name)))
+
+
+def prompt_positions(columns: Sequence[str], data: DataSettings) -> set[int]:
+    """Where in a header the prompt, or the values of its template, will come from."""
+    named = [data.prompt_column, *(name for _, name in parse_template(data.template or ""))]
+    chosen = {match_column(name, columns) for name in named if name is not None}
+    for pattern in PROMPT_NAMES:
+        chosen = chosen or {column for column in columns if re.fullmatch(pattern, normalise(column))}
+    return {position for position, column in enumerate(columns) if column in chosen}
 
 
 def named_columns(data: DataSettings) -> list[str]:

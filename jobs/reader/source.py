@@ -34,7 +34,7 @@ class TableSource:
             takes_images=takes_images,
             is_nested=lambda path: any(cell(record.fields, path) is not None for record in sample),
         )
-        self._builder = RowBuilder(roles, data, prompt, takes_images)
+        self._builder = RowBuilder(roles, data, prompt, takes_images, table.is_sheet)
         self.columns = {**_describe(roles, data, prompt, sample[0]), **table.notes}
         if takes_images and not roles.images and not set(columns) & set(RICH_INPUTS):
             if not any(self._builder.build(0, record).images for record in sample):

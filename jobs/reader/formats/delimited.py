@@ -7,7 +7,8 @@ from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 
-from jobs.reader.formats.grid import TOP_ROWS, BadRow, Entry, GridRow, GridTable, recognise_header
+from jobs.reader.formats.grid import TOP_ROWS, GridTable, recognise_header
+from jobs.reader.formats.strays import BadRow, Entry, GridRow
 from jobs.reader.formats.text import TOO_LONG, read_lines
 from jobs.reader.limits import MAX_LINE_CHARS, MAX_RECORD_LINES
 from jobs.reader.settings import DataSettings

@@ -7,10 +7,10 @@ from pathlib import Path
 
 from jobs.reader.columns import is_known, is_prompt_name, named_columns
 from jobs.reader.formats.delimited import Delimited
-from jobs.reader.formats.grid import MARGIN_ROWS
 from jobs.reader.formats.json_document import JsonDocument
 from jobs.reader.formats.json_lines import JsonLines, parse_json
 from jobs.reader.formats.samples import Shard
+from jobs.reader.formats.strays import MARGIN_ROWS
 from jobs.reader.formats.table import Table
 from jobs.reader.formats.text import ENCODING_ADVICE, TextLines, read_lines, read_text
 from jobs.reader.images import is_picture_name

@@ -2,30 +2,17 @@
 
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from itertools import chain, dropwhile, pairwise
+from itertools import dropwhile, pairwise
 from pathlib import Path
 
-from jobs.reader.columns import is_known, is_prompt_name, named_columns, normalise
+from jobs.reader.columns import is_known, is_prompt_name, named_columns, normalise, prompt_positions
+from jobs.reader.formats.strays import MARGIN_ROWS, BadRow, Entry, GridRow, Strays, is_set_apart
 from jobs.reader.formats.table import FileTable, Record, bad_record, to_json
 from jobs.reader.images import is_picture_name
 from jobs.reader.settings import DataSettings
 from prompt_utils.errors import SettingsError
 
 TOP_ROWS = 30  # Among which the header is looked for.
-MARGIN_ROWS = 3  # The most that a title or a footer takes up, where its width does not give it away.
-FOOTER = "malformed line: it looks like a footer. Remove it, or give it cells like the rows above"
-
-GridRow = tuple[int, list[str]]  # The line where it starts, and its cells.
-
-
-@dataclass(frozen=True)
-class BadRow:
-    text: str
-    error: str
-
-
-Entry = tuple[int, list[str] | BadRow]
 
 
 def recognise_header(top: Sequence[GridRow], data: DataSettings) -> GridRow | None:
@@ -62,7 +49,7 @@ def recognise_header(top: Sequence[GridRow], data: DataSettings) -> GridRow | No
         return lone
     # Over a lone column, a title is as wide as the header, and only an empty row sets it apart.
     for above, row in pairwise(top[: MARGIN_ROWS + 1]):
-        if (widest == 1 or lone) and _is_set_apart(above, row) and names_columns(row[1]):
+        if (widest == 1 or lone) and is_set_apart(above, row) and names_columns(row[1]):
             return row
     return lone
 
@@ -71,32 +58,10 @@ def _says_prompt(cells: list[str]) -> bool:
     return "prompt" in map(normalise, cells)
 
 
-def _is_set_apart(above: GridRow, row: GridRow) -> bool:
-    return row[0] > above[0] + 1 + "".join(above[1]).count("\n")
-
-
-def _marking_footer(rows: Iterator[Entry]) -> Iterator[Entry]:
-    """Fail the last few rows if they alone fill only the first cell, and are short or set apart."""
-    above: GridRow | None = None
-    held: list[GridRow] = []
-    for line, cells in rows:
-        if not held and (isinstance(cells, BadRow) or any(cells[1:])):
-            above = above if isinstance(cells, BadRow) else (line, cells)
-            yield line, cells
-        elif above and isinstance(cells, list) and not any(cells[1:]) and len(held) < MARGIN_ROWS:
-            held.append((line, cells))
-        else:  # Such rows are usual in this file.
-            yield from chain(held, [(line, cells)], rows)
-            return
-    if above and held and (len(held[0][1]) < len(above[1]) or _is_set_apart(above, held[0])):
-        yield from ((line, BadRow(cells[0], FOOTER)) for line, cells in held)
-    else:
-        yield from held
-
-
 class GridTable(FileTable):
     unit = "line"
     header: Sequence[str]
+    is_sheet = True
 
     def __init__(self, path: Path, data: DataSettings, top: Sequence[GridRow]) -> None:
         super().__init__(path)
@@ -111,10 +76,8 @@ class GridTable(FileTable):
             cells = [""] * max(len(cells) for _, cells in top)
         if data.header_line is None and not _says_prompt(cells):
             self._require_no_rival(top)
-        # Joining exports end to end repeats the header, and any byte-order mark before it.
-        starts = (cells[0], f"\ufeff{cells[0]}", f'\ufeff"{cells[0]}"')
-        self._repeats = [[start, *cells[1:]] for start in starts]
         self.header = self._names(cells, named)
+        self._strays = Strays(cells, prompt_positions(self.header, data), self._body)
         self._unnamed = [name for name, cell in zip(self.header, cells, strict=True) if not cell.strip()]
         if self.header_line != top[0][0]:
             self.notes = {"header": f"{self.unit} {self.header_line}" if self.header_line else "none"}
@@ -124,10 +87,10 @@ class GridTable(FileTable):
         """Every row that is not wholly empty."""
 
     def entries(self) -> Iterator[Entry]:
-        rows = dropwhile(lambda row: row[0] <= self.header_line, self.rows())
-        if len(self.header) == 1:  # Here a repeat of the header, or a footer, may be a prompt.
-            return rows
-        return _marking_footer(row for row in rows if row[1] not in self._repeats)
+        return self._strays.marked()
+
+    def _body(self) -> Iterator[Entry]:
+        return dropwhile(lambda row: row[0] <= self.header_line, self.rows())
 
     def parse(self, entry: Entry) -> Record:
         line, cells = entry

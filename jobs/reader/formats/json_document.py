@@ -8,7 +8,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, NoReturn
 
-from jobs.reader.columns import is_known, named_columns, normalise
+from jobs.reader.columns import is_known, may_be_prompt, named_columns, normalise
 from jobs.reader.formats.json_lines import TOO_DEEP, decode_value, json_record
 from jobs.reader.formats.table import FileTable, Record
 from jobs.reader.formats.text import read_text
@@ -17,6 +17,8 @@ from jobs.reader.settings import DataSettings
 from prompt_utils.errors import SettingsError
 
 SURVEYED_KEYS = 100
+METADATA_KEYS = 5  # As many plain strings beside rows that are objects are too few to be rows themselves.
+METADATA = 'metadata: this string lies among rows that are objects. Remove it, or write it as {"prompt": ...}'
 ROW_KEYS = {("prompt", '"'), ("messages", "["), ("body", "{")}  # With the first character of the value.
 
 Entry = tuple[int, Any, str, str | None]  # The line, the value, its text and its key.
@@ -30,7 +32,7 @@ class JsonDocument(FileTable):
         super().__init__(path)
         self.encoding = data.encoding
         self._list_key: str | None = None
-        self._keyed = False
+        self._keyed = self._has_metadata = False
         scanner = self._scanner()
         if scanner.peek() == "{":
             self._survey(scanner, data)
@@ -44,7 +46,10 @@ class JsonDocument(FileTable):
         line, value, text, key = entry
         if "\n" in text:  # Only between tokens: a string cannot hold a raw one.
             text = re.sub(r"[\r\n][ \t\r\n]*", "", text)
-        return json_record(value, text, f"{self.name} line {line}", self.folder, key)
+        record = json_record(value, text, f"{self.name} line {line}", self.folder, key)
+        if self._has_metadata and isinstance(value, str):
+            record.fields, record.error = {}, METADATA
+        return record
 
     def _scanner(self) -> "_Scanner":
         return _Scanner(read_text(self.path, self.encoding), self.name)
@@ -68,15 +73,18 @@ class JsonDocument(FileTable):
 
     def _survey(self, scanner: "_Scanner", data: DataSettings) -> None:
         """Tell what an object is from its first keys."""
-        kinds = {}
+        named = named_columns(data)
+        kinds, rows = {}, 0
         for key in islice(scanner.members(), SURVEYED_KEYS):
             kinds[key] = scanner.peek()
             if key == data.split and kinds[key] == "[":
                 self._list_key = key
                 return
-            scanner.skip()
+            if kinds[key] == "{":
+                rows += any(name in named or may_be_prompt(name) for name in scanner.value()[1])
+            else:
+                scanner.skip()
         lists = [key for key, kind in kinds.items() if kind == "["]
-        named = named_columns(data)
         is_row = any(key in named or (normalise(key), kind) in ROW_KEYS for key, kind in kinds.items())
         if data.split is None and (is_row or scanner.peek() == "{"):
             return
@@ -89,11 +97,17 @@ class JsonDocument(FileTable):
             raise SettingsError(
                 f"Choose a list in {self.name} with data.split: {', '.join(lists) or 'none'}."
             )
+        if lists and rows > 1:
+            raise SettingsError(
+                f"In {self.name}, the rows could be the list {lists[0]!r} or the objects beside it. Set "
+                f"data.split={lists[0]} for the list. If it is metadata, remove it."
+            )
         if lists:
             self._list_key = lists[0]
             self.notes = {"list": lists[0]}
         else:
             self._keyed = True
+            self._has_metadata = rows > 0 and [*kinds.values()].count('"') <= max(rows, METADATA_KEYS)
 
 
 class _Scanner:

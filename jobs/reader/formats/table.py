@@ -38,6 +38,7 @@ class Table(ABC):
     paths: Sequence[Path] = ()
     header: Sequence[str] | None = None  # None where each row has keys of its own.
     notes: Mapping[str, str] = {}  # Choices made in reading it, for people to check.
+    is_sheet = False  # Whether a cell may hold the error of a formula.
 
     @abstractmethod
     def entries(self) -> Iterator[Any]:
@@ -86,6 +87,7 @@ class Chain(Table):
         self.name, self.paths, self._open = name, paths, open_file
         first = open_file(paths[0])
         self.header, self.notes = first.header, {**first.notes, "files": str(len(paths))}
+        self.is_sheet = first.is_sheet
 
     def entries(self) -> Iterator[tuple[Table, Any]]:
         return chain.from_iterable(

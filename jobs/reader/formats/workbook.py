@@ -10,7 +10,8 @@ from typing import Any
 
 import openpyxl
 
-from jobs.reader.formats.grid import TOP_ROWS, GridRow, GridTable, recognise_header
+from jobs.reader.formats.grid import TOP_ROWS, GridTable, recognise_header
+from jobs.reader.formats.strays import GridRow
 from jobs.reader.formats.table import unreadable_as_settings_error
 from jobs.reader.settings import DataSettings
 from prompt_utils.errors import SettingsError
