@@ -5,6 +5,7 @@ from dataclasses import asdict
 
 from jobs.plan.drafts import Draft
 from jobs.plan.fingerprint import neutral_options, require_same_settings, result_settings
+from jobs.plan.revisions import LORA_PINS, pinned_loras
 from jobs.store import Manifest, Run
 from jobs.store.files import names_in
 from jobs.store.presence import is_abandoned
@@ -24,13 +25,17 @@ def agree(draft: Draft) -> tuple[Task, Manifest | None]:
         return draft.job.task, None
     task = _adopt(draft, stored)
     wanted = result_settings(draft.job, task, draft.input.digest)
+    settings = dict(stored.settings)
+    pins = settings.pop(LORA_PINS, {})
     try:
-        require_same_settings(draft.directory, stored.settings, wanted)
+        require_same_settings(draft.directory, settings, wanted)
     except SettingsError:
         if not is_abandoned(Run(draft.directory, stored), draft.input.digest):
             raise
         return draft.job.task, None
     _require_same_pairing(draft, stored)
+    if task.dit and task.dit.lora:
+        task.dit.lora = pinned_loras(task.dit.lora, pins)
     return task, stored
 
 

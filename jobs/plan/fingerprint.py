@@ -10,6 +10,7 @@ from typing import Any
 from jobs.plan.job import Job, flatten
 from jobs.plan.revisions import local_digest
 from pipelines.engines import ENGINES, engine_kind
+from pipelines.engines.diffusers.lora import split_scale
 from pipelines.settings import StageSettings, Task
 from prompt_utils.errors import SettingsError
 
@@ -45,8 +46,7 @@ def _stage_settings(name: str, stage: StageSettings) -> dict[str, Any]:
         # A folder is known by what it holds, wherever it was copied to.
         settings |= {"model": Path(stage.model).name, "files": _digest(stage.model)}
     if loras := settings.get("lora"):
-        loras = [os.path.expanduser(lora) for lora in loras]
-        paths = [lora if os.path.exists(lora) else lora.rpartition(":")[0] for lora in loras]
+        paths = [os.path.expanduser(split_scale(entry)[0]) for entry in loras]
         settings["lora_files"] = [_digest(path) for path in paths if os.path.exists(path)]
     return settings
 

@@ -13,7 +13,7 @@ from jobs.plan.drafts import Draft
 from jobs.plan.fingerprint import result_settings
 from jobs.plan.plan import Plan
 from jobs.plan.points import Invocation
-from jobs.plan.revisions import hub_commit, hub_stages
+from jobs.plan.revisions import LORA_PINS, hub_commit, hub_loras, hub_stages, pin_lora
 from jobs.store import Manifest, Run
 from jobs.store.manifest import fingerprint_of
 from jobs.store.presence import has_workers, is_abandoned, mark_failed
@@ -91,8 +91,19 @@ def _pinned(draft: Draft, invocation: Invocation) -> Task:
     return task
 
 
+def _lora_pins(draft: Draft, invocation: Invocation) -> dict[str, str]:
+    """Each hub LoRA at one commit: the one that the sweep's other points use, at any scale."""
+    sources = hub_loras(draft.job.task)
+    known: dict[str, str] = {}
+    for run in runs_under(draft.directory.parent) if sources and invocation.sweep else ():
+        known |= run.manifest.settings.get(LORA_PINS, {})
+    return {source: known.get(source) or pin_lora(source) for source in sources}
+
+
 def _new_manifest(draft: Draft, task: Task, invocation: Invocation) -> Manifest:
     settings = result_settings(draft.job, task, draft.input.digest)
+    if pins := _lora_pins(draft, invocation):
+        settings[LORA_PINS] = pins
     versions = {}
     for library in _LIBRARIES:
         with suppress(metadata.PackageNotFoundError):

@@ -4,14 +4,18 @@ import hashlib
 import json
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from fnmatch import fnmatch
+from functools import partial
 from pathlib import Path
 
 from pipelines.engines import is_users_class
+from pipelines.engines.diffusers.lora import HubLora, split_scale
 from pipelines.settings import StageSettings, Task
 from prompt_utils.errors import SettingsError
 
+LORA_PINS = "dit.lora_pins"  # Among a run's settings: what each name from the hub meant when it began.
 # Logs and results that are dropped beside a checkpoint do not make it another model.
 _MODEL_FILES = (
     *("*.safetensors", "*model*.bin", "*lora*.bin", "*.gguf", "*.model", "*.tiktoken", "*.jinja", "*.py"),
@@ -62,27 +66,64 @@ def hub_stages(task: Task) -> dict[str, StageSettings]:
 
 def hub_commit(name: str, stage: StageSettings) -> str:
     """The commit that a hub id resolves to, from the local cache when the hub is out of reach."""
-    from huggingface_hub import errors, hf_hub_download
+    from huggingface_hub import hf_hub_download
 
     marker = "model_index.json" if stage.engine == "diffusers" else "config.json"
-    try:
+    with _asking_hub(f"{name}.model={stage.model} is not a folder", f"a hub model with a readable {marker}"):
         return Path(hf_hub_download(str(stage.model), marker, revision=stage.revision)).parent.name
+
+
+def hub_loras(task: Task) -> list[str]:
+    """The entries of `dit.lora` that name the hub, without their scales."""
+    if task.dit is None or is_users_class(str(task.dit.engine)):
+        return []
+    sources = (split_scale(entry)[0] for entry in task.dit.lora or ())
+    return [source for source in sources if HubLora.named(source)]
+
+
+def pin_lora(source: str, fetch: bool = True) -> str:
+    """As `owner/repo@commit/file`. Only a fetch teaches the cache what the plain name means offline."""
+    from huggingface_hub import hf_hub_download
+
+    lora = HubLora.named(source)
+    assert lora
+    with _asking_hub(f"dit.lora={source} is not a file or folder", "a readable LoRA on the hub"):
+        file = lora.weights()
+        if fetch:
+            path = Path(hf_hub_download(lora.repo, file, revision=lora.revision))
+            commit = path.parents[file.count("/")].name
+        else:
+            commit = hf_hub_download(lora.repo, file, revision=lora.revision, dry_run=True).commit_hash
+    return f"{lora.repo}@{commit}/{file}"
+
+
+def pinned_loras(entries: Iterable[str], pins: Mapping[str, str]) -> list[str]:
+    return [pins.get(source, source) + scale for source, scale in map(split_scale, entries)]
+
+
+@contextmanager
+def _asking_hub(not_local: str, wanted: str) -> Iterator[None]:
+    from huggingface_hub import errors
+
+    try:
+        yield
     except errors.HFValidationError:
-        raise SettingsError(f"{name}.model={stage.model} is not a folder, nor a hub id.") from None
+        raise SettingsError(f"{not_local}, nor a hub id.") from None
     except (errors.EntryNotFoundError, errors.HfHubHTTPError) as error:
         kind = HubUnreachable if isinstance(error, errors.LocalEntryNotFoundError) else SettingsError
-        reason = " ".join(str(error).split())
-        raise kind(
-            f"{name}.model={stage.model} is not a folder, nor a hub model with a readable {marker}.\n{reason}"
-        ) from None
+        raise kind(f"{not_local}, nor {wanted}.\n{' '.join(str(error).split())}") from None
 
 
 def unreachable_models(task: Task) -> list[str]:
-    """For checks on a login node: raises only for a model that is known not to exist."""
+    """For checks on a login node: raises only for a model or LoRA that is known not to exist."""
+    lookups = [
+        (str(stage.model), partial(hub_commit, name, stage)) for name, stage in hub_stages(task).items()
+    ]
+    lookups += [(source, partial(pin_lora, source, fetch=False)) for source in hub_loras(task)]
     unreachable = []
-    for name, stage in hub_stages(task).items():
+    for name, look_up in lookups:
         try:
-            hub_commit(name, stage)
+            look_up()
         except HubUnreachable:
-            unreachable.append(str(stage.model))
+            unreachable.append(name)
     return unreachable
