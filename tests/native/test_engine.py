@@ -13,7 +13,6 @@ from pipelines.engines.native import KIND
 from pipelines.hunyuan.decoder import Decoder
 from pipelines.hunyuan.model import Model
 from pipelines.hunyuan.slots import Slots
-from pipelines.hunyuan.vae import VaeDecoder
 from prompt_utils.errors import SettingsError
 from prompt_utils.hunyuan import Vocabulary
 from tests.native.parity import (
@@ -27,24 +26,7 @@ from tests.native.parity import (
     task_of,
     variant,
 )
-
-SMALL = {"size": "128x384", "steps": 1}
-
-
-def by_key(results):
-    return sorted(results, key=lambda result: result.key)
-
-
-def foxes(number):
-    return [Request((row, 0), seed=row, prompt="A fox" + ", and a hare" * (row % 4)) for row in range(number)]
-
-
-@pytest.fixture
-def latents_as_pixels(monkeypatch):
-    """For tests that are not about the VAE, which would be most of their time."""
-    monkeypatch.setattr(
-        VaeDecoder, "__call__", lambda _, latents: latents[:3].kron(latents.new_ones(16, 16)) / 4
-    )
+from tests.native.support import SMALL, by_key, foxes
 
 
 def test_sampled_thoughts_depend_on_the_seed_and_not_on_the_batch(engine):

@@ -8,6 +8,7 @@ import torch
 from pipelines.contract import Request, Result
 from pipelines.engines.devices import find_devices
 from pipelines.engines.folders import checkpoint_folder
+from pipelines.engines.native.flow import Flow
 from pipelines.engines.native.options import Options
 from pipelines.engines.native.painter import Painter
 from pipelines.engines.native.rows import Intake, Row
@@ -58,16 +59,17 @@ class NativeEngine:
         model, options = self.model, Options.of(task)
         script = Script(task, Template(self._folder, task.preset, task.system_prompt))
         opening = self._open(script.template)
-        rows: Iterator[Row] = map(Intake(model, script.template, options, opening), requests)
         drawing = (task.dit.batch_size or _DRAWING_BATCH) if task.dit else 0
-        if task.ar:
-            room = max(1, task.window - drawing * len(model.decoder.devices))
+        room = max(1, task.window - drawing * len(model.decoder.devices))
+        writing = (task.ar.batch_size or min(_WRITING_BATCH, room)) if task.ar else 0
+
+        def write(rows: Iterator[Row], batch_size: int) -> Iterator[Row]:
             writer = Writer(model.decoder, script, opening, keeps_caches=bool(task.dit) and options.kv_reuse)
-            rows = writer.stream(rows, task.ar.batch_size or min(_WRITING_BATCH, room))
-        if task.dit:
-            rows = Painter(model, script, options).stream(rows, drawing)
-        for row in rows:
-            yield row.result
+            return writer.stream(rows, batch_size)
+
+        intake = Intake(model, script.template, options, opening)
+        draw = Painter(model, script, options).stream if task.dit else None
+        yield from Flow(requests, intake, write if task.ar else None, draw).stream((writing, drawing))
 
     def close(self) -> None:
         if hasattr(self, "model"):
