@@ -30,11 +30,9 @@ from prompt_utils.presets import find_preset
 
 ROOT = Path(__file__).parents[1]
 PYTHONS = {"native": sys.executable, "omni": ROOT / ".venv-omni/bin/python"}
-LOOPBACK_ONLY = ["unshare", "-rn", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
+# The script sets that variable, which would beat the small cache below and inflate vLLM-Omni's memory.
+LOOPBACK_ONLY = [ROOT / "tests/loopback-only", "env", "-u", "VLLM_CPU_KVCACHE_SPACE"]
 OMNI_ON_CPU = {
-    "HF_HUB_OFFLINE": "1",
-    "VLLM_HOST_IP": "127.0.0.1",
-    "GLOO_SOCKET_IFNAME": "lo",
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
     "DIFFUSION_ATTENTION_BACKEND": "TORCH_SDPA",
