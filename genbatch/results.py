@@ -13,13 +13,12 @@ from jobs import store
 from jobs.evaluation.export.write import export
 from jobs.evaluation.inputs import Inputs
 from jobs.evaluation.points import Point, find_points
-from jobs.evaluation.records import LIGHT_COLUMNS, PUBLIC_COLUMNS, as_row
+from jobs.evaluation.records import LIGHT_COLUMNS, PUBLIC_COLUMNS, as_row, keys_of, records_in, small_batches
 from jobs.evaluation.report.build import write_report
 from jobs.evaluation.scoring.function import ScoreFunction
 from jobs.evaluation.scoring.scores import ScoreOptions, score_points
 from jobs.evaluation.scoring.sheet import read_marks, stored_metrics
 from jobs.store.files import unique_name
-from pipelines.contract import Key
 
 if TYPE_CHECKING:
     import datasets
@@ -91,10 +90,12 @@ class Run(_Results):
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         run = self._stored()
-        inputs, scores = Inputs(run), _scores(run)
-        for record in run.records(PUBLIC_COLUMNS):
-            key = record["row"], record["sample"]
-            yield as_row(record, inputs) | {"scores": {name: each.get(key) for name, each in scores.items()}}
+        inputs = Inputs(run)
+        for table, scores in _scored_chunks(run, PUBLIC_COLUMNS):
+            for index, record in enumerate(records_in(small_batches(table))):
+                row = as_row(record, inputs)
+                row["scores"] = {name: each[index] for name, each in scores.items()}
+                yield row
 
     def to_pandas(self) -> "pandas.DataFrame":
         """Every column but `image`, and a `score.NAME` column for each stored score."""
@@ -110,12 +111,12 @@ class Run(_Results):
         return store.Run.open(self.directory)
 
     def _table(self, columns: Sequence[str]) -> pa.Table:
-        run = self._stored()
-        table = pa.concat_tables(run.chunk_table(chunk, columns) for chunk in run.chunks)
-        keys = list(zip(table["row"].to_pylist(), table["sample"].to_pylist(), strict=True))
-        for name, scores in _scores(run).items():
-            table = table.append_column(f"score.{name}", pa.array(map(scores.get, keys), pa.float64()))
-        return table
+        tables = []
+        for table, scores in _scored_chunks(self._stored(), columns):
+            for name, each in scores.items():
+                table = table.append_column(f"score.{name}", pa.array(each, pa.float64()))
+            tables.append(table)
+        return pa.concat_tables(tables)
 
 
 class Sweep(_Results):
@@ -153,12 +154,16 @@ def open_sweep(directory: StrPath) -> Sweep:
     return Sweep(directory)
 
 
-def _scores(run: store.Run) -> dict[str, dict[Key, float | None]]:
-    return {
-        metric.name: {key: mark.score for key, mark in read_marks(run, metric.identity).items()}
-        for metric in stored_metrics(run)
-        if not metric.is_outdated
-    }
+def _scored_chunks(
+    run: store.Run, columns: Sequence[str]
+) -> Iterator[tuple[pa.Table, dict[str, list[float | None]]]]:
+    """Each chunk's table, and by name the stored scores of its records."""
+    metrics = [metric for metric in stored_metrics(run) if not metric.is_outdated]
+    sheets = {metric.name: read_marks(run, metric.identity) for metric in metrics}
+    for chunk in run.chunks:
+        table = run.chunk_table(chunk, columns)
+        found = {name: map(next(pages).get, keys_of(table)) for name, pages in sheets.items()}
+        yield table, {name: [mark.score if mark else None for mark in marks] for name, marks in found.items()}
 
 
 def _settings_of(point: Point) -> dict[str, Any]:

@@ -29,6 +29,16 @@ def require_unused(destination: Path) -> None:
         raise SettingsError(f"{destination} is not empty: it holds {listed}. Choose a new or empty folder.")
 
 
+def replace_file(path: Path, contents: bytes) -> None:
+    """Whole or not at all, but with no wait for the disk: for small files that can be made again."""
+    unfinished = path.with_name(f"{path.name}.{unique_name()}")
+    try:
+        unfinished.write_bytes(contents)
+        unfinished.replace(path)
+    finally:
+        unfinished.unlink(missing_ok=True)
+
+
 @contextmanager
 def staged(destination: Path) -> Iterator[Path]:
     """A hidden folder whose contents become the destination's only if the block ends well."""

@@ -25,6 +25,7 @@ class Inputs:
 
     def __init__(self, run: Run) -> None:
         self._run = run
+        self._takes_images = takes_images(run)
         self._rows: Iterator[Row] = iter(())
         self._current: Row | None = None
 
@@ -34,7 +35,7 @@ class Inputs:
         manifest = self._run.manifest
         try:
             data = DataSettings(**manifest.data)
-            source = open_source(data, manifest.settings.get("prompt"), takes_images(self._run))
+            source = open_source(data, manifest.settings.get("prompt"), self._takes_images)
             return source if source.digest() == manifest.settings["data.contents"] else None
         except (SettingsError, OSError):
             return None
@@ -50,5 +51,5 @@ class Inputs:
         return self._current
 
     def images(self, index: int, sample: int) -> Sequence[ImageRef]:
-        row = self.row(index) if takes_images(self._run) else None
+        row = self.row(index) if self._takes_images else None
         return image_refs(row, sample) if row else ()

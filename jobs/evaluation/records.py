@@ -4,21 +4,24 @@ import io
 import json
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from itertools import groupby
+from itertools import chain, groupby
 from operator import itemgetter
 from typing import Any
 
+import pyarrow as pa
 from PIL import Image
 
 from jobs.evaluation.inputs import Inputs
 from jobs.store import SCHEMA, Run
 from jobs.workers.requests import load_images
+from pipelines.contract import Key
 from prompt_utils.errors import RowError
 
 Record = dict[str, Any]
 
 PUBLIC_COLUMNS = [name for name in SCHEMA.names if name != "failed_in"]
 LIGHT_COLUMNS = [name for name in PUBLIC_COLUMNS if name != "image"]
+_BATCH_BYTES = 1 << 20
 
 
 def open_image(record: Record) -> Image.Image:
@@ -27,6 +30,19 @@ def open_image(record: Record) -> Image.Image:
 
 def image_suffix(run: Run) -> str:
     return str(run.manifest.settings["output.image_format"]).replace("jpeg", "jpg")
+
+
+def small_batches(table: pa.Table) -> list[pa.RecordBatch]:
+    """Of about a megabyte, which is thousands of replies or one picture, to turn into Python objects."""
+    return table.to_batches(max_chunksize=1 + _BATCH_BYTES * len(table) // (table.nbytes + 1))
+
+
+def records_in(batches: Iterable[pa.RecordBatch]) -> Iterator[Record]:
+    return chain.from_iterable(batch.to_pylist() for batch in batches)
+
+
+def keys_of(table: pa.Table | pa.RecordBatch) -> Iterator[Key]:
+    return zip(table["row"].to_pylist(), table["sample"].to_pylist(), strict=True)
 
 
 def by_row(records: Iterable[Record]) -> Iterator[list[Record]]:
@@ -47,8 +63,8 @@ def every_row(run: Run, columns: Sequence[str]) -> Iterator[tuple[int, list[Reco
 def as_row(record: Record, inputs: Inputs) -> dict[str, Any]:
     """The input's columns under the result's, with pictures decoded and `source` parsed."""
     source = json.loads(record["source"])
-    row = source | record | {"source": source, "image": record["image"] and open_image(record)}
-    with suppress(RowError):
-        if refs := inputs.images(record["row"], record["sample"]):
+    row = {**source, **record, "source": source, "image": record["image"] and open_image(record)}
+    if refs := inputs.images(record["row"], record["sample"]):
+        with suppress(RowError):
             row["input_images"] = load_images(refs)
     return row

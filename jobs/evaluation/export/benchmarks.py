@@ -2,16 +2,18 @@
 
 import hashlib
 import json
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Callable
+from contextlib import closing
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
 from PIL import Image
 
-from jobs.evaluation.export.layout import Layout, as_png, file_name, write_new
+from jobs.evaluation.background import Background
+from jobs.evaluation.export.layout import Batches, Layout, as_png, file_name, write_new
 from jobs.evaluation.inputs import Inputs
-from jobs.evaluation.records import Record, by_row, open_image
+from jobs.evaluation.records import Record, by_row, open_image, records_in
 from jobs.reader.columns import match_column
 from jobs.store import Run
 from jobs.store.images import encode_image
@@ -20,13 +22,31 @@ from prompt_utils.errors import RowError
 COMPBENCH_SAMPLES = 10
 
 
-def _write_pngs(place: Callable[[Run, Record], str], run: Run, records: Iterator[Record], to: Path) -> None:
-    for record in records:
+def _write_rows(write: Callable[[list[Record]], None], batches: Batches) -> None:
+    """`write` gets each row's samples, in any order of rows."""
+    with closing(Background()) as background:
+        for samples in by_row(records_in(batches)):
+            background.run(write, samples)
+
+
+def _save_pngs(place: Callable[[Run, Record], str], run: Run, to: Path, samples: list[Record]) -> None:
+    for record in samples:
         write_new(to / place(run, record), as_png(record))
 
 
+def _write_pngs(place: Callable[[Run, Record], str], run: Run, batches: Batches, to: Path) -> None:
+    _write_rows(partial(_save_pngs, place, run, to), batches)
+
+
 def _geneval_place(run: Run, record: Record) -> str:
-    metadata = _without_nulls(json.loads(record["source"]))
+    _geneval_metadata(record["source"])
+    return f"{record['row']:05d}/samples/{record['sample']:04d}.png"
+
+
+@lru_cache(maxsize=32)  # A row's samples share it.
+def _geneval_metadata(source: str) -> bytes:
+    # The scorer tests whether keys exist, and a Parquet copy of the prompts has nulls for absent ones.
+    metadata = _without_nulls(json.loads(source))
     if lacking := [key for key in ("tag", "prompt", "include") if key not in metadata]:
         raise RowError(f"GenEval needs {', '.join(lacking)} in the input row")
     for objects in (metadata["include"], metadata.get("exclude", [])):
@@ -38,7 +58,7 @@ def _geneval_place(run: Run, record: Record) -> str:
                 pass
             case position:
                 raise RowError(f"position must be a relation and an integer, not {position!r}")
-    return f"{record['row']:05d}/samples/{record['sample']:04d}.png"
+    return f"{json.dumps(metadata)}\n".encode()
 
 
 def _without_nulls(value: Any) -> Any:
@@ -47,25 +67,29 @@ def _without_nulls(value: Any) -> Any:
     return [_without_nulls(item) for item in value] if isinstance(value, list) else value
 
 
-def _write_geneval(run: Run, records: Iterator[Record], to: Path) -> None:
-    for samples in by_row(records):
-        _write_pngs(_geneval_place, run, iter(samples), to)
-        # The scorer tests whether keys exist, and a Parquet copy of the prompts has nulls for absent ones.
-        metadata = json.dumps(_without_nulls(json.loads(samples[0]["source"])))
-        write_new(to / f"{samples[0]['row']:05d}" / "metadata.jsonl", f"{metadata}\n".encode())
+def _write_geneval(run: Run, batches: Batches, to: Path) -> None:
+    def write(samples: list[Record]) -> None:
+        _save_pngs(_geneval_place, run, to, samples)
+        write_new(to / f"{samples[0]['row']:05d}" / "metadata.jsonl", _geneval_metadata(samples[0]["source"]))
+
+    _write_rows(write, batches)
 
 
 def _dpg_place(run: Run, record: Record) -> str:
     return file_name(record["id"], ".png", forbidden=".")  # The scorer's key ends at the first dot.
 
 
-def _write_dpg(run: Run, records: Iterator[Record], to: Path) -> str:
+def _write_dpg(run: Run, batches: Batches, to: Path) -> str:
     count, side = run.manifest.samples, 0
-    for samples in by_row(records):
-        side = samples[0]["width"]
+
+    def write(samples: list[Record]) -> None:
+        nonlocal side
+        side = samples[0]["width"]  # The checks found it the same in every row.
         write_new(
             to / _dpg_place(run, samples[0]), as_png(samples[0]) if count == 1 else _grid(samples, side)
         )
+
+    _write_rows(write, batches)
     return f"Score it with --resolution {side} --pic-num {count}: other values give a wrong score."
 
 
@@ -90,8 +114,8 @@ def _compbench_place(run: Run, record: Record) -> str:
     return "samples/" + file_name(prompt, f"_{counter:06d}.png", forbidden="_")
 
 
-def _write_compbench(run: Run, records: Iterator[Record], to: Path) -> str | None:
-    _write_pngs(_compbench_place, run, records, to)
+def _write_compbench(run: Run, batches: Batches, to: Path) -> str | None:
+    _write_pngs(_compbench_place, run, batches, to)
     if run.manifest.samples != COMPBENCH_SAMPLES:
         return f"Do not run the 3-in-1 scorer on it: that one assumes {COMPBENCH_SAMPLES} images a prompt."
     return None
@@ -104,8 +128,8 @@ def _wise_place(run: Run, record: Record) -> str:
     return file_name(number.lstrip("0") or "0", ".png")
 
 
-def _write_wise(run: Run, records: Iterator[Record], to: Path) -> None:
-    _write_pngs(_wise_place, run, records, to)
+def _write_wise(run: Run, batches: Batches, to: Path) -> None:
+    _write_pngs(_wise_place, run, batches, to)
     # WISE and WISE_Verified use the same names for different prompts.
     path = Path(run.manifest.data["path"])
     origin = {"name": path.name, "genbatch_digest": run.manifest.settings["data.contents"]}

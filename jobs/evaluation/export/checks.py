@@ -1,12 +1,13 @@
 """Everything that an export is refused for, found before a byte is written and without reading an image."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import islice
 
-from jobs.evaluation.export.layout import Layout
+from jobs.evaluation.export.layout import Batches, Layout
 from jobs.evaluation.inputs import draws
-from jobs.evaluation.records import Record, every_row
+from jobs.evaluation.records import every_row, records_in, small_batches
 from jobs.store import Run
 from prompt_utils.errors import RowError, SettingsError
 
@@ -34,11 +35,15 @@ def checked(run: Run, name: str, layout: Layout, samples: int | None, *, partial
     return run
 
 
-def exported(run: Run, layout: Layout, columns: list[str]) -> Iterator[Record]:
-    for _, records in every_row(run, columns):
-        good = [record for record in records if layout.is_table or record["error"] is None]
-        if layout.samples is None or len(good) == run.manifest.samples:  # A grid cannot have a hole.
-            yield from good
+def exported(run: Run, layout: Layout, columns: list[str]) -> Batches:
+    for chunk in run.chunks:
+        table = run.chunk_table(chunk, columns)
+        if not layout.is_table and table["error"].null_count < len(table):
+            table = table.filter(table["error"].is_null())
+        if layout.samples and 0 < len(table) < len(run.span(chunk)) * run.manifest.samples:
+            counts = Counter(rows := table["row"].to_pylist())
+            table = table.filter([counts[row] == run.manifest.samples for row in rows])  # A grid has no hole.
+        yield from filter(len, small_batches(table))
 
 
 def _first_samples(run: Run, name: str, layout: Layout, samples: int | None) -> Run:
@@ -67,6 +72,10 @@ def _refuse(headline: str, problems: Iterable[str], advice: str) -> None:
 
 
 def _gaps(run: Run, layout: Layout) -> Iterator[str]:
+    tallies = [run.saved_tally(chunk) for chunk in run.chunks]
+    usable = sum(each.records - (0 if layout.is_table else each.failures.total()) for each in tallies)
+    if usable == run.manifest.rows * run.manifest.samples:
+        return  # The footers say so, and no row need be read.
     for index, records in every_row(run, ["id", "row", "sample", "error"]):
         if absent := run.manifest.samples - len(records):
             yield f"row {index}: {absent} of {run.manifest.samples} samples missing"
@@ -78,7 +87,7 @@ def _gaps(run: Run, layout: Layout) -> Iterator[str]:
 
 def _odd_sizes(run: Run, layout: Layout) -> Iterator[str]:
     side = None
-    for record in exported(run, layout, ["row", "sample", "error", "width", "height"]):
+    for record in records_in(exported(run, layout, ["row", "sample", "error", "width", "height"])):
         side = side or record["width"]
         if (size := (record["width"], record["height"])) != (side, side):
             yield f"row {record['row']} sample {record['sample']} is {size[0]}x{size[1]}, not {side}x{side}"
@@ -89,7 +98,7 @@ def _misplaced(run: Run, layout: Layout) -> Iterator[str]:
         return
     owners: dict[str, int] = {}
     reported = None
-    for record in exported(run, layout, ["id", "row", "sample", "prompt", "source", "error"]):
+    for record in records_in(exported(run, layout, ["id", "row", "sample", "prompt", "source", "error"])):
         if (row := record["row"]) == reported:
             continue
         try:

@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+import pyarrow as pa
+
 from jobs.evaluation.records import Record, open_image
 from jobs.store import Run
 from jobs.store.images import encode_image
@@ -12,12 +14,14 @@ from prompt_utils.errors import RowError
 _LONGEST_NAME = 255  # Bytes, on nearly every file system.
 _PNG_SIGNATURE = b"\x89PNG"
 
+Batches = Iterator[pa.RecordBatch]  # The samples to export, in order and a few at a time.
+
 
 @dataclass(frozen=True, kw_only=True)
 class Layout:
     summary: str
     # Fills an empty folder. It may return a line that the user needs in order to run the scorer.
-    write: Callable[[Run, Iterator[Record], Path], str | None]
+    write: Callable[[Run, Batches, Path], str | None]
     # A sample's path, which no other row may share. Raises RowError if the scorer would misread the row.
     place: Callable[[Run, Record], str] | None = None
     samples: tuple[int, ...] | None = None  # The counts per prompt that the scorer reads, its default first.
@@ -50,6 +54,7 @@ def as_png(record: Record) -> bytes:
 
 def write_new(path: Path, contents: bytes) -> None:
     """Never overwrites, so names that only a case-blind file system confuses fail too."""
-    path.parent.mkdir(parents=True, exist_ok=True)
+    if not path.parent.is_dir():
+        path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("xb") as file:
         file.write(contents)

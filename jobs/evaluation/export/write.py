@@ -1,6 +1,5 @@
 """Exporting a run, or each point of a sweep into a folder of its own: all of it or nothing."""
 
-from collections.abc import Iterator
 from pathlib import Path
 
 from tqdm import tqdm
@@ -9,8 +8,8 @@ from jobs.evaluation.destination import require_outside_runs, require_unused, st
 from jobs.evaluation.export.benchmarks import BENCHMARKS
 from jobs.evaluation.export.checks import checked, exported
 from jobs.evaluation.export.general import GENERAL
-from jobs.evaluation.export.layout import Layout
-from jobs.evaluation.records import PUBLIC_COLUMNS, Record
+from jobs.evaluation.export.layout import Batches, Layout
+from jobs.evaluation.records import PUBLIC_COLUMNS
 from jobs.store import Run, find_runs
 from prompt_utils.errors import SettingsError
 
@@ -43,12 +42,14 @@ def _write(run: Run, layout: Layout, folder: Path, shown_as: Path) -> list[str]:
     manifest = run.manifest
     wanted, written, failed = manifest.rows * manifest.samples, 0, 0
 
-    def counted() -> Iterator[Record]:
+    def counted() -> Batches:
         nonlocal written, failed
-        records = exported(run, layout, PUBLIC_COLUMNS)
-        for record in tqdm(records, total=wanted, unit=" samples", leave=False, disable=None, delay=1):
-            written, failed = written + 1, failed + (record["error"] is not None)
-            yield record
+        with tqdm(total=wanted, unit=" samples", leave=False, disable=None, delay=1) as progress:
+            for batch in exported(run, layout, PUBLIC_COLUMNS):
+                written += len(batch)
+                failed += len(batch) - batch["error"].null_count
+                yield batch
+                progress.update(len(batch))
 
     advice = layout.write(run, counted(), folder)
     notes = [

@@ -18,7 +18,7 @@ from jobs.evaluation.report.grid import Grid
 from jobs.evaluation.report.pictures import Pictures
 from jobs.evaluation.scoring.scorer import Metric
 from jobs.evaluation.scoring.sheet import read_marks, stored_metrics
-from jobs.evaluation.scoring.summary import compare, tally_run
+from jobs.evaluation.scoring.summary import compare, group_rows, tally_run
 from jobs.store import Run
 from jobs.store.files import publish_text
 from prompt_utils.errors import SettingsError
@@ -63,18 +63,21 @@ def _gather(points: Sequence[Point], pictures: Pictures, limit: int) -> dict[str
     runs = [point.run for point in points]
     stored = {metric.identity: metric for run in runs for metric in stored_metrics(run)}.values()
     metrics = [metric for metric in stored if not metric.is_outdated]
-    marks = [[read_marks(run, metric.identity) for metric in metrics] for run in runs]
     total = sum(min(run.manifest.rows, limit) * run.manifest.samples for run in runs)
     with tqdm(total=total, unit=" samples", leave=False, disable=None, delay=1) as progress:
         grid = Grid(len(runs), pictures, progress)
         for number, run in enumerate(runs):
-            grid.add(number, run, limit, marks[number])
+            grid.add(number, run, limit, metrics)
     filters = grid.filters()
 
     summaries = []
+    groups = [group_rows(run, filters) for run in runs if metrics]
     places = {point.label: number for number, point in enumerate(points)}
-    for number, (metric, name) in enumerate(zip(metrics, _distinct_names(metrics), strict=True)):
-        tallies = [tally_run(run, each[number], filters) for run, each in zip(runs, marks, strict=True)]
+    for metric, name in zip(metrics, _distinct_names(metrics), strict=True):
+        tallies = [
+            tally_run(run, read_marks(run, metric.identity), each)
+            for run, each in zip(runs, groups, strict=True)
+        ]
         lines = compare(points, tallies, lower_is_better=metric.lower_is_better)
         summaries.append(
             {

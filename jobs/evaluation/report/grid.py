@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -12,10 +12,10 @@ from jobs.evaluation.inputs import Inputs
 from jobs.evaluation.records import PUBLIC_COLUMNS, Record, every_row, image_suffix
 from jobs.evaluation.redo import RedoCommands
 from jobs.evaluation.report.pictures import Pictures
-from jobs.evaluation.scoring.sheet import Mark
+from jobs.evaluation.scoring.scorer import Metric
+from jobs.evaluation.scoring.sheet import Marks, read_marks
 from jobs.evaluation.scoring.summary import group_value
 from jobs.store import Run
-from pipelines.contract import Key
 from prompt_utils.errors import RowError
 
 _SHOWN = ("think", "recaption", "text", "error", "warnings", "width", "height", "probabilities")
@@ -29,10 +29,14 @@ class Grid:
         self._rows: dict[tuple[int, str, str], dict[str, Any]] = {}
         self._inputs: dict[tuple[str, int, int], list[dict[str, str]]] = {}
 
-    def add(self, number: int, run: Run, limit: int, marks: Sequence[Mapping[Key, Mark]]) -> None:
-        """Add the first `limit` rows of the point at this place. `marks` has an entry for each metric."""
+    def add(self, number: int, run: Run, limit: int, metrics: Sequence[Metric]) -> None:
+        """Add the first `limit` rows of the point at this place."""
         inputs, commands = Inputs(run), RedoCommands(run)
         shown = replace(run, manifest=replace(run.manifest, rows=min(run.manifest.rows, limit)))
+        marks = [
+            {key: mark for page in read_marks(shown, metric.identity) for key, mark in page.items()}
+            for metric in metrics
+        ]
         for index, records in every_row(shown, PUBLIC_COLUMNS):
             if records:
                 name, prompt, source = (records[0][column] for column in ("id", "prompt", "source"))
@@ -83,7 +87,7 @@ class Grid:
             for row in self._rows.values()
         ]
 
-    def _sample(self, run: Run, record: Record, marks: Sequence[Mapping[Key, Mark]]) -> dict[str, Any]:
+    def _sample(self, run: Run, record: Record, marks: Sequence[Marks]) -> dict[str, Any]:
         image = record["image"]
         size = record["width"], record["height"]
         found = [each.get((record["row"], record["sample"])) for each in marks]

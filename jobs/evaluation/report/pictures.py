@@ -1,30 +1,26 @@
 """The page's pictures, named by their contents, so that a rebuild writes only what is new."""
 
 import io
-from collections import deque
-from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 from PIL import Image
 
+from jobs.evaluation.background import Background
+from jobs.evaluation.destination import replace_file
 from jobs.reader.digest import digest_of
 from jobs.reader.rows import ImageRef
-from jobs.store.files import unique_name
 from jobs.store.images import encode_image
-from pipelines.hardware import usable_cores
 
 THUMBNAIL_SIDE = 320
 FOLDERS = FULL, THUMBNAILS = "images", "thumbnails"
 _INPUT_SIDE = 4096
-_WAITING = 32
 
 
 class Pictures:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._used: set[str] = set()
-        self._writers = ThreadPoolExecutor(min(16, len(usable_cores())))
-        self._waiting: deque[Future[None]] = deque()
+        self._writers = Background()
         for name in FOLDERS:
             (folder / name).mkdir(exist_ok=True)
 
@@ -35,9 +31,7 @@ class Pictures:
         thumbnail = f"{THUMBNAILS}/{stem}.jpg" if max(size) > THUMBNAIL_SIDE else full
         if full not in self._used:
             self._used |= {full, thumbnail}
-            self._waiting.append(self._writers.submit(self._write, data, full, thumbnail))
-            if len(self._waiting) > _WAITING:
-                self._waiting.popleft().result()
+            self._writers.run(self._write, data, full, thumbnail)
         return {"full": full, "thumbnail": thumbnail}
 
     def add_input(self, ref: ImageRef) -> dict[str, str]:
@@ -48,9 +42,7 @@ class Pictures:
         return self.add(encode_image(image, "jpeg"), "jpg", image.size)
 
     def close(self) -> None:
-        self._writers.shutdown()
-        while self._waiting:
-            self._waiting.popleft().result()
+        self._writers.close()
 
     def remove_unused(self) -> None:
         """Only files with names of our own making go."""
@@ -61,14 +53,9 @@ class Pictures:
 
     def _write(self, data: bytes, full: str, thumbnail: str) -> None:
         if not (self._folder / full).exists():
-            self._save(full, data)
+            replace_file(self._folder / full, data)
         if not (self._folder / thumbnail).exists():
             image, buffer = Image.open(io.BytesIO(data)), io.BytesIO()
             image.thumbnail((THUMBNAIL_SIDE, THUMBNAIL_SIDE))
             image.convert("RGB").save(buffer, "jpeg", quality=85)
-            self._save(thumbnail, buffer.getvalue())
-
-    def _save(self, name: str, data: bytes) -> None:
-        staged = self._folder / f"{name}.{unique_name()}"
-        staged.write_bytes(data)
-        staged.replace(self._folder / name)
+            replace_file(self._folder / thumbnail, buffer.getvalue())

@@ -16,7 +16,7 @@ from typing import Any
 import psutil
 
 from jobs.evaluation.inputs import Inputs
-from jobs.evaluation.records import Record, as_row
+from jobs.evaluation.records import PUBLIC_COLUMNS, Record, as_row
 from jobs.evaluation.scoring.scorer import Metric, Scorer
 from jobs.reader.digest import digest_files
 from jobs.store import Run
@@ -35,7 +35,7 @@ def function_scorers(function: str | ScoreFunction, runs: list[Run]) -> list[Sco
         # It may read any variable of a notebook, so its earlier scores are never reused.
         name = getattr(function, "__name__", type(function).__name__).strip("<>")
         metric = Metric(name, f"the function {name}", unique_name())
-    return [Scorer(metric, _on_records(function, Inputs(run))) for run in runs]
+    return [Scorer(metric, _on_records(function, Inputs(run)), PUBLIC_COLUMNS) for run in runs]
 
 
 def _on_records(function: ScoreFunction, inputs: Inputs) -> Callable[[Record], float]:

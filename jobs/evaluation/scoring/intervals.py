@@ -17,7 +17,7 @@ class Estimate(NamedTuple):
 
 def mean_score(values: Sequence[float]) -> Estimate:
     # Passes and failures get Wilson's interval, which does not collapse when every prompt passes.
-    if len(values) > 1 and set(values) <= {0, 1}:
+    if len(values) > 1 and {0, 1}.issuperset(values):
         return _wilson(statistics.fmean(values), len(values))
     mean, low, high = student(values)
     if low is not None and high is not None and min(values) >= 0:

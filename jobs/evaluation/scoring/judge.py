@@ -116,4 +116,4 @@ def _scorer(judged: Run) -> Scorer:
 
     settings = judged.manifest.settings
     description = f"the probability of {settings['ar.choices'][0]} from {settings['ar.model']}"
-    return Scorer(Metric("vqa", description, _identity(judged.manifest)), score)
+    return Scorer(Metric("vqa", description, _identity(judged.manifest)), score, ["row", "sample"])

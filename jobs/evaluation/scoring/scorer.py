@@ -1,6 +1,6 @@
 """What every scorer is."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -31,3 +31,4 @@ class Scorer:
 
     metric: Metric
     score: Callable[[Record], float]
+    columns: Sequence[str]  # Those that it reads.

@@ -1,7 +1,7 @@
 """Scoring a run or a sweep, from the scorer's name to the table."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -12,8 +12,8 @@ from jobs.evaluation.scoring.columns import require_column
 from jobs.evaluation.scoring.function import ScoreFunction, function_scorers
 from jobs.evaluation.scoring.judge import vqa_scorers
 from jobs.evaluation.scoring.scorer import Metric, Scorer
-from jobs.evaluation.scoring.sheet import fill_sheet, read_marks
-from jobs.evaluation.scoring.summary import Line, compare, tally_run
+from jobs.evaluation.scoring.sheet import Marks, fill_sheet, read_marks
+from jobs.evaluation.scoring.summary import Line, compare, group_rows, tally_run
 from jobs.evaluation.scoring.text import TEXT_MEASURES, text_scorer
 from jobs.store import Run
 from jobs.store.schema import cause_of
@@ -54,17 +54,27 @@ def score_points(points: Sequence[Point], scorer: str | ScoreFunction, options: 
         raise SettingsError("These points were judged with different settings. Add --again to judge anew.")
 
     tallies, errors, first_error = [], Counter[str](), None
-    total = sum(run.progress().done for run, each in zip(runs, scorers, strict=True) if each)
-    with tqdm(total=total, desc=metric.name, unit=" samples", leave=False, disable=None, delay=1) as bar:
-        for point, each in zip(points, scorers, strict=True):
-            if each:
-                fill_sheet(point.run, each, bar.update, again=options.again)
-            marks = read_marks(point.run, metric.identity)
-            tallies.append(tally_run(point.run, marks, by))
+
+    def noting_errors(point: Point, pages: Iterable[Marks]) -> Iterator[Marks]:
+        nonlocal first_error
+        for marks in pages:
             for (row, sample), mark in marks.items():
                 if mark.error is not None:
                     errors[cause_of(mark.error)] += 1
                     first_error = first_error or f"{mark.error} ({point.label}, row {row}, sample {sample})"
+            yield marks
+
+    total = sum(
+        run.manifest.rows * run.manifest.samples for run, each in zip(runs, scorers, strict=True) if each
+    )
+    with tqdm(total=total, desc=metric.name, unit=" samples", leave=False, disable=None, delay=1) as bar:
+        for point, run, each in zip(points, runs, scorers, strict=True):
+            pages = (
+                fill_sheet(run, each, bar.update, again=options.again)
+                if each
+                else read_marks(run, metric.identity)
+            )
+            tallies.append(tally_run(run, noting_errors(point, pages), group_rows(run, by)))
     lines = list(compare(points, tallies, lower_is_better=metric.lower_is_better))
     waiting = [point for point, each in zip(points, scorers, strict=True) if each is None]
     return Scores(metric, lines, errors, first_error, waiting)

@@ -6,16 +6,20 @@ read of the images, and are compared only when the chunk's files have changed si
 
 import json
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import asdict
+from itertools import compress, repeat
 from pathlib import Path
 from typing import NamedTuple
 
-from jobs.evaluation.records import PUBLIC_COLUMNS, Record
+import pyarrow as pa
+import xxhash
+
+from jobs.evaluation.destination import replace_file
+from jobs.evaluation.records import Record, keys_of, small_batches
 from jobs.evaluation.scoring.scorer import Metric, Scorer
 from jobs.plan.naming import plain
-from jobs.reader.digest import digest_of
 from jobs.store import Run
 from jobs.store.files import names_in, publish_text
 from pipelines.contract import Key
@@ -23,12 +27,16 @@ from prompt_utils.errors import RowError
 
 _SAVE_SECONDS = 5.0
 _DIGESTED = ("prompt", "source", "think", "recaption", "text")
+_KEY_COLUMNS = ("row", "sample", "error")
 
 
 class Mark(NamedTuple):
     digest: str
     score: float | None
     error: str | None
+
+
+Marks = dict[Key, Mark]
 
 
 def stored_metrics(run: Run) -> list[Metric]:
@@ -38,9 +46,9 @@ def stored_metrics(run: Run) -> list[Metric]:
     return [Metric(**json.loads((folder / name).read_bytes())) for name in names]
 
 
-def read_marks(run: Run, identity: str) -> dict[Key, Mark]:
-    """Those that still belong to the run's samples."""
-    return {key: mark for chunk in run.chunks for key, mark in _Page(run, identity, chunk).valid().items()}
+def read_marks(run: Run, identity: str) -> Iterator[Marks]:
+    """For each chunk in turn, those that still belong to its samples."""
+    return (_Page(run, identity, chunk).valid() for chunk in run.chunks)
 
 
 def holds_replaced_samples(run: Run, identity: str) -> bool:
@@ -48,8 +56,10 @@ def holds_replaced_samples(run: Run, identity: str) -> bool:
     return any(len(page.valid()) < len(page.marks) for page in pages)
 
 
-def fill_sheet(run: Run, scorer: Scorer, on_progress: Callable[[int], object], *, again: bool) -> None:
-    """Score the good samples that have no score, which includes those whose scoring raised before."""
+def fill_sheet(
+    run: Run, scorer: Scorer, on_progress: Callable[[int], object], *, again: bool
+) -> Iterator[Marks]:
+    """As `read_marks`, but each chunk's good samples that have no score, or an error, are scored first."""
     metric = scorer.metric
     folder = run.work / "scores"
     (folder / metric.identity).mkdir(parents=True, exist_ok=True)
@@ -57,7 +67,7 @@ def fill_sheet(run: Run, scorer: Scorer, on_progress: Callable[[int], object], *
         (folder / metric.identity / name).unlink()
     publish_text(folder / f"n-{plain(metric.name)}.json", json.dumps(asdict(metric)), replace=True)
     for chunk in run.chunks:
-        _Page(run, metric.identity, chunk).fill(scorer, on_progress)
+        yield _Page(run, metric.identity, chunk).fill(scorer, on_progress)
 
 
 class _Page:
@@ -68,55 +78,68 @@ class _Page:
         self._path = run.work / "scores" / identity / f"{chunk:06d}.json"
         self._stamp = _stamp([run.part(chunk), *run.journals(chunk)])
         self._is_current = False
-        self.marks: dict[Key, Mark] = {}
+        self.marks: Marks = {}
         with suppress(FileNotFoundError, ValueError):  # A damaged page is scored again.
             stored = json.loads(self._path.read_bytes())
             self._is_current = stored["stamp"] == self._stamp
             self.marks = {
-                (row, sample): Mark(*mark)
-                for row, sample, *mark in stored["marks"]
+                (row, sample): Mark(digest, score, error)
+                for row, sample, digest, score, error in stored["marks"]
                 if row < run.manifest.rows and sample < run.manifest.samples
             }
 
-    def valid(self) -> dict[Key, Mark]:
+    def valid(self) -> Marks:
         if self._is_current or not self.marks:
             return self.marks
-        pairs = ((key, self.marks.get(key), record) for key, record in self._good_records(PUBLIC_COLUMNS))
-        return {key: mark for key, mark, record in pairs if mark and mark.digest == _digest(record)}
+        pairs = ((key, self.marks.get(key), digest) for key, digest, _ in self._good_samples(["row"]))
+        return {key: mark for key, mark, digest in pairs if mark and mark.digest == digest}
 
-    def fill(self, scorer: Scorer, on_progress: Callable[[int], object]) -> None:
+    def fill(self, scorer: Scorer, on_progress: Callable[[int], object]) -> Marks:
         self.marks = self.valid()
         scored = {key for key, mark in self.marks.items() if mark.error is None}
-        on_progress(len(scored))
-        if all(key in scored for key, _ in self._good_records(["row", "sample", "error"])):
-            if not self._is_current and self.marks:
+        wanted = len(self._run.span(self._chunk)) * self._run.manifest.samples
+        if len(scored) == wanted or (scored and scored.issuperset(self._good_keys())):
+            if not self._is_current:
                 self._save()
-            return
-        saved_at = time.monotonic()
+            on_progress(wanted)
+            return self.marks
+        saved_at, fresh = time.monotonic(), 0
         try:
-            for key, record in self._good_records(PUBLIC_COLUMNS):
+            for key, digest, record in self._good_samples(scorer.columns):
                 if key not in scored:
-                    self.marks[key] = _mark(scorer, record)
+                    self.marks[key] = _mark(scorer, record, digest)
+                    fresh += 1
                     on_progress(1)
                 if time.monotonic() - saved_at > _SAVE_SECONDS:
                     self._save()
                     saved_at = time.monotonic()
         finally:
-            self._save()
+            if self.marks:
+                self._save()
+        on_progress(wanted - fresh)
+        return self.marks
 
-    def _good_records(self, columns: list[str]) -> Iterator[tuple[Key, Record]]:
-        for batch in self._run.chunk_table(self._chunk, columns).to_batches(max_chunksize=16):
-            for record in batch.to_pylist():
-                if record["error"] is None:
-                    yield (record["row"], record["sample"]), record
+    def _good_keys(self) -> Iterator[Key]:
+        table = self._run.chunk_table(self._chunk, _KEY_COLUMNS)
+        return compress(keys_of(table), _are_good(table))
+
+    def _good_samples(self, columns: Sequence[str]) -> Iterator[tuple[Key, str, Record]]:
+        """Each with its digest, and a record of these columns."""
+        table = self._run.chunk_table(self._chunk, list({*_KEY_COLUMNS, "image", *_DIGESTED, *columns}))
+        for batch in small_batches(table):
+            samples = zip(keys_of(batch), _digests(batch), batch.select(columns).to_pylist(), strict=True)
+            yield from compress(samples, _are_good(batch))
 
     def _save(self) -> None:
-        marks = [[*key, *mark] for key, mark in self.marks.items()]
-        publish_text(self._path, json.dumps({"stamp": self._stamp, "marks": marks}), replace=True)
+        page = {"stamp": self._stamp, "marks": [key + mark for key, mark in self.marks.items()]}
+        replace_file(self._path, json.dumps(page, check_circular=False).encode())
 
 
-def _mark(scorer: Scorer, record: Record) -> Mark:
-    digest = _digest(record)
+def _are_good(table: pa.Table | pa.RecordBatch) -> list[bool]:
+    return [error is None for error in table["error"].to_pylist()]
+
+
+def _mark(scorer: Scorer, record: Record, digest: str) -> Mark:
     try:
         return Mark(digest, scorer.score(record), None)
     except RowError as error:
@@ -125,9 +148,16 @@ def _mark(scorer: Scorer, record: Record) -> Mark:
         return Mark(digest, None, f"{type(error).__name__}: {error}")
 
 
-def _digest(record: Record) -> str:
-    image = record["image"]["bytes"] if record["image"] else b""
-    return digest_of([image, *(record[name] or "" for name in _DIGESTED)])[:16]
+def _digests(batch: pa.RecordBatch) -> list[str]:
+    """Of each sample's image and texts, every one after its length. Stored scores depend on this recipe."""
+    parts: list[Iterable[bytes]] = []
+    for column in (batch["image"].field("bytes"), *(batch[name].view(pa.binary()) for name in _DIGESTED)):
+        if column.null_count == len(column):
+            parts.append(repeat(bytes(8), len(column)))
+        else:
+            cells = [cell or b"" for cell in column.to_pylist()]
+            parts += [[len(cell).to_bytes(8) for cell in cells], cells]
+    return [xxhash.xxh3_128_hexdigest(b"".join(sample))[:16] for sample in zip(*parts, strict=True)]
 
 
 def _stamp(paths: list[Path]) -> list[list[int]]:

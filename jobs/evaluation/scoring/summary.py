@@ -1,20 +1,23 @@
 """Scores summed up by point and by input column. Every wanted sample is counted somewhere."""
 
 import json
+import math
+from array import array
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from statistics import fmean
-from typing import Any
+from typing import Any, cast
+
+import numpy as np
 
 from jobs.evaluation.inputs import Inputs
 from jobs.evaluation.points import Point, as_text, natural_order
 from jobs.evaluation.records import every_row
 from jobs.evaluation.scoring.intervals import Estimate, mean_score, student
-from jobs.evaluation.scoring.sheet import Mark
+from jobs.evaluation.scoring.sheet import Marks
 from jobs.reader.cells import cell
 from jobs.store import Run
-from pipelines.contract import Key
 
 COUNTS = ("scored", "failed", "missing", "unscored")
 ABSENT, UNKNOWN = "(none)", "(not generated)"
@@ -22,10 +25,11 @@ ABSENT, UNKNOWN = "(none)", "(not generated)"
 Group = tuple[str, str] | None  # A column and its value, or None for all rows.
 
 
-@dataclass
+@dataclass(frozen=True)
 class Tally:
-    counts: Counter[str] = field(default_factory=Counter)  # Of samples, by COUNTS.
-    prompt_means: dict[int, float] = field(default_factory=dict)
+    counts: Counter[str]  # Of samples, by COUNTS.
+    rows: np.ndarray  # Those with a score, in order.
+    prompt_means: Sequence[float]  # One for each of them.
 
 
 @dataclass(frozen=True)
@@ -40,7 +44,7 @@ class Line:
 
     @property
     def estimate(self) -> Estimate:
-        return mean_score(list(self.tally.prompt_means.values()))
+        return mean_score(self.tally.prompt_means)
 
     @property
     def left_out(self) -> int:
@@ -67,28 +71,57 @@ def group_value(source: Mapping[str, Any] | None, column: str) -> str:
     return ABSENT if value is None else as_text(value)
 
 
-def tally_run(run: Run, marks: Mapping[Key, Mark], columns: Sequence[str]) -> dict[Group, Tally]:
-    tallies: dict[Group, Tally] = defaultdict(Tally)
+def group_rows(run: Run, columns: Sequence[str]) -> Mapping[Group, Sequence[int]]:
+    """The rows that have each value of these input columns."""
+    groups: dict[Group, array[int]] = defaultdict(lambda: array("q"))
     inputs = Inputs(run)
-    for index, records in every_row(run, ["row", "sample", "error", *["source"] * bool(columns)]):
-        good = [marks.get((index, record["sample"])) for record in records if record["error"] is None]
-        scores = [mark.score for mark in good if mark and mark.score is not None]
-        counts = {
-            "scored": len(scores),
-            "failed": len(records) - len(good),
-            "missing": run.manifest.samples - len(records),
-            "unscored": len(good) - len(scores),
-        }
-        source = None
-        if columns and records:
-            source = json.loads(records[0]["source"])
-        elif columns and (row := inputs.row(index)):
-            source = json.loads(row.source)
-        for group in (None, *((column, group_value(source, column)) for column in columns)):
-            tallies[group].counts.update(counts)
-            if scores:
-                tallies[group].prompt_means[index] = fmean(scores)
-    return dict(tallies)
+    for index, records in every_row(run, ["row", "source"]) if columns else ():
+        text = records[0]["source"] if records else (row := inputs.row(index)) and row.source
+        source = json.loads(text) if text else None
+        for column in columns:
+            groups[column, group_value(source, column)].append(index)
+    return groups
+
+
+def tally_run(run: Run, pages: Iterable[Marks], groups: Mapping[Group, Sequence[int]]) -> dict[Group, Tally]:
+    """`pages` has each chunk's marks. Only a few numbers for each row outlive its page."""
+    counts, sums = np.empty((run.manifest.rows, len(COUNTS)), np.int32), np.empty(run.manifest.rows)
+    for chunk, marks in zip(run.chunks, pages, strict=True):
+        span = run.span(chunk)
+        place = slice(span.start, span.stop)
+        counts[place], sums[place] = _count_chunk(run, chunk, marks)
+
+    def tally(rows: np.ndarray, counts: np.ndarray) -> Tally:
+        scored = counts[:, COUNTS.index("scored")]
+        rows, scored = rows[scored > 0], scored[scored > 0]
+        totals = Counter(dict(zip(COUNTS, counts.sum(axis=0).tolist(), strict=True)))
+        return Tally(totals, rows, _floats(sums[rows] / scored))
+
+    whole: dict[Group, Tally] = {None: tally(np.arange(len(sums)), counts)}
+    return whole | {group: tally(np.asarray(rows), counts[rows]) for group, rows in groups.items()}
+
+
+def _count_chunk(run: Run, chunk: int, marks: Marks) -> tuple[np.ndarray, list[float]]:
+    """Each row's COUNTS, and the sum of its scores."""
+    span, samples = run.span(chunk), run.manifest.samples
+    scores: list[list[float]] = [[] for _ in span]
+    for (row, _), mark in marks.items():
+        if mark.score is not None:
+            scores[row - span.start].append(mark.score)
+    scored = np.fromiter(map(len, scores), int)
+    stored, failed = np.full_like(scored, samples), np.zeros_like(scored)
+    if len(marks) < len(span) * samples:  # Only good samples have marks, so a full page says it all.
+        table = run.chunk_table(chunk, ["row", "error"])
+        offsets = np.array(table["row"].to_pylist(), int) - span.start
+        have_failed = np.array(table["error"].is_valid().to_pylist(), bool)
+        stored, failed = (np.bincount(each, minlength=len(span)) for each in (offsets, offsets[have_failed]))
+    counts = np.column_stack([scored, failed, samples - stored, stored - failed - scored])
+    return counts, list(map(math.fsum, scores))
+
+
+def _floats(values: np.ndarray) -> Sequence[float]:
+    """A view that gives Python's floats, in a quarter of a list's memory."""
+    return cast(Sequence[float], values.data)
 
 
 def compare(
@@ -98,7 +131,7 @@ def compare(
     groups = {group for each in tallies for group in each if group}
     for group in (None, *sorted(groups, key=lambda group: (group[0], natural_order(group[1])))):
         members = [(point, each[group]) for point, each in zip(points, tallies, strict=True) if group in each]
-        means = {n: fmean(t.prompt_means.values()) for n, (_, t) in enumerate(members) if t.prompt_means}
+        means = {n: fmean(t.prompt_means) for n, (_, t) in enumerate(members) if t.prompt_means}
         best = (min if lower_is_better else max)(means, key=means.__getitem__) if len(means) > 1 else None
         for number, (point, tally) in enumerate(members):
             is_best = best is not None and means.get(number) == means[best]
@@ -110,5 +143,5 @@ def _paired_gap(point: Point, tally: Tally, best_point: Point, best: Tally) -> E
     """Pairing cancels how hard each prompt is, so it tells apart points whose own intervals overlap."""
     if len({each.run.manifest.settings["data.contents"] for each in (point, best_point)}) > 1:
         return Estimate()
-    ours, theirs = tally.prompt_means, best.prompt_means
-    return student([mean - theirs[row] for row, mean in ours.items() if row in theirs])
+    _, ours, theirs = np.intersect1d(tally.rows, best.rows, assume_unique=True, return_indices=True)
+    return student(_floats(np.take(tally.prompt_means, ours) - np.take(best.prompt_means, theirs)))

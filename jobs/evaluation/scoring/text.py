@@ -17,6 +17,8 @@ from jobs.store import Run
 from jobs.store.manifest import fingerprint_of
 from prompt_utils.errors import RowError, SettingsError
 
+_SOURCE_DECODER = json.JSONDecoder(parse_float=str)  # Numbers stay as they were written: 1.10 is not 1.1.
+
 
 def _tidy(text: str) -> str:
     return " ".join(unicodedata.normalize("NFC", text).split())
@@ -40,6 +42,8 @@ TEXT_MEASURES: dict[str, Callable[[str, list[str]], float]] = {"exact": exact, "
 
 
 def _references(value: Any, column: str) -> list[str]:
+    if isinstance(value, str) and value.strip() and not value.startswith("["):
+        return [value]
     answers = value if isinstance(value, list) else [value]
     listed = list_in(value) if isinstance(value, str) else None
     if isinstance(listed, list) and all(isinstance(each, str) for each in listed):
@@ -55,11 +59,12 @@ def text_scorer(name: str, run: Run, column: str | None) -> Scorer:
     if not (modality := run.manifest.settings["modality"]).endswith("2text"):
         raise SettingsError(f"{name} scores text, and {run.directory.name} is a {modality} run.")
     require_column([run], "--reference", column)
+    measure, path = TEXT_MEASURES[name], str(column)
 
     def score(record: Record) -> float:
-        # Numbers stay as they were written: 1.10 is not 1.1.
-        value = cell(json.loads(record["source"], parse_float=str), str(column))
-        return TEXT_MEASURES[name](record["text"] or "", _references(value, str(column)))
+        value = cell(_SOURCE_DECODER.decode(record["source"]), path)
+        return measure(record["text"] or "", _references(value, path))
 
     description = f"the {'character error' if name == 'cer' else 'exact match'} rate against {column}"
-    return Scorer(Metric(name, description, fingerprint_of([name, column]), name == "cer"), score)
+    metric = Metric(name, description, fingerprint_of([name, column]), name == "cer")
+    return Scorer(metric, score, ["source", "text"])
