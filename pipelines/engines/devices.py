@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager
 
 import psutil
 import torch
+from accelerate.utils.memory import should_reduce_batch_size
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from prompt_utils.errors import SettingsError
@@ -43,7 +44,8 @@ def without_cudnn_attention() -> AbstractContextManager[object]:
 
 def is_out_of_memory(error: BaseException) -> bool:
     """Only some of torch's allocators raise its own error class."""
-    words = ("out of memory", "can't allocate memory")
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(
-        word in str(error) for word in words
+    return (
+        isinstance(error, torch.OutOfMemoryError | MemoryError)
+        or any(words in str(error) for words in ("out of memory", "can't allocate memory"))
+        or (isinstance(error, RuntimeError) and should_reduce_batch_size(error))
     )

@@ -3,9 +3,11 @@
 from pathlib import Path
 
 import pytest
+import torch
 import yaml
 
 from pipelines.engines.diffusers import KIND
+from pipelines.engines.diffusers.cpu import tune_for_cpu
 from tests.diffusers.support import PROMPTS, batch_sizes, distance, draw, library, photo, request, run, task
 
 ROOT = Path(__file__).parents[2]
@@ -138,3 +140,22 @@ def test_the_demo_equals_the_library(modality):
         return {"image": row.images[0]} if edits else {}
 
     assert assert_parity(model, pipe, requests, call, modality, size=None) == 16
+
+
+def test_prompts_encoded_together_keep_a_second_prompt_from_the_options(checkpoint):
+    model, options = checkpoint("sdxl"), {"prompt_2": "in ink"}
+    requests = [request(row, prompt) for row, prompt in enumerate(PROMPTS[1:4])]
+    call = options | {"width": 64, "height": 32}
+    assert assert_parity(model, library(model), requests, lambda request: call, options=options) == 6
+
+
+@pytest.mark.parametrize("name", ["sdxl", "demo"])
+def test_a_decoder_tuned_for_the_cpu_computes_the_same_values(checkpoint, name):
+    pipe = library(str(ROOT / "pipelines/demo/model") if name == "demo" else checkpoint(name))
+    latents = torch.randn(3, pipe.vae.config.latent_channels, 31, 25, generator=torch.manual_seed(0))
+    with torch.no_grad():
+        expected = pipe.vae.decode(latents).sample
+        tune_for_cpu(pipe)
+        sizes = batch_sizes(pipe.vae.decoder.layers if name == "demo" else pipe.vae.decoder.conv_in)
+        torch.testing.assert_close(pipe.vae.decode(latents).sample, expected, atol=1e-4, rtol=1e-4)
+    assert sizes == [2, 1]

@@ -63,11 +63,11 @@ def test_a_rare_size_waits_one_window_and_no_more_is_held(load):
     assert sizes == [4, 1, 4, 4, 4]
 
 
-def test_each_prompt_and_the_negative_prompt_are_encoded_once(load):
+def test_each_prompt_is_encoded_once_and_the_negative_prompt_once_for_each_batch_size(load):
     engine, task = load("sdxl", size="8x8", negative_prompt="blur", batch_size=2)
     encoded = batch_sizes(engine.pipe.text_encoder_2.get_input_embeddings())
-    run(engine, [request(row, prompt) for row, prompt in enumerate("aabcabc")], task())
-    assert sum(encoded) == 4
+    run(engine, [request(row, prompt) for row, prompt in enumerate("aabcabdec")], task())
+    assert encoded == [1, 1, 2, 2, 2]  # a, the negative, b and c, the negative for two, d and e
 
 
 def test_samples_of_a_row_encode_its_image_once_and_keep_its_size(load):

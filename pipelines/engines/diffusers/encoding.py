@@ -1,11 +1,10 @@
-"""Encode each prompt alone, and only once.
+"""Encode each prompt only once, and as if it were alone.
 
-A prompt encoded in a batch may be padded to its longest mate, which can change its picture. So the
-pipeline's `encode_prompt` runs per row, and only embeddings of one shape are stacked into a batch.
+A prompt encoded in a batch may be padded to its longest mate, which can change its picture. So most
+pipelines' `encode_prompt` runs per row, and only embeddings of one shape are stacked into a batch.
 """
 
 import copy
-import functools
 import inspect
 import re
 from collections.abc import Hashable, Sequence
@@ -19,6 +18,14 @@ from pipelines.engines.diffusers.tokens import Reading, TokenWatch
 
 _TEXT_ARGUMENT = re.compile(r"(negative_)?prompt(_\d)?")
 _EMBEDDING_BYTES = 256 * 2**20
+# These pad every prompt to one length, and their encoders are too small for one prompt to keep a device busy.
+_ENCODES_TOGETHER = re.compile("(StableDiffusion|StableDiffusionXL|SanaSprint)(Img2Img)?Pipeline")
+
+_Encoded = tuple[Any, list[Reading]]
+
+
+class Unbatchable(Exception):
+    """This pipeline can draw these rows only one at a time."""
 
 
 class UnevenPrompts(Exception):
@@ -34,6 +41,7 @@ class Encoders:
     def __init__(self, pipe: DiffusionPipeline) -> None:
         self.tokens = TokenWatch(pipe)
         self.per_row = hasattr(pipe, "encode_prompt")
+        self._together = bool(_ENCODES_TOGETHER.fullmatch(type(pipe).__name__))
         self._readings: list[list[Reading]] = []
         self._template_tokens = getattr(pipe, "prompt_template_encode_start_idx", None)
         self._prompts = Memo(
@@ -77,13 +85,23 @@ class Encoders:
             for name, value in shared.items()
             if _TEXT_ARGUMENT.fullmatch(name) and isinstance(value, list) and len(value) == count
         }
-        rows = []
-        for row, readings in enumerate(self._readings):
-            arguments = shared | {name: [value[row]] for name, value in texts.items()}
-            key = shared | {name: value[row] for name, value in texts.items()}
-            embeddings, read = self._prompts.get(key, functools.partial(self._encode_row, arguments))
-            rows.append(embeddings)
-            readings += read
+        # A second prompt from `dit.options` is one string, which the pipeline would not repeat for a batch.
+        together = self._together and not any(
+            shared[name] for name in shared.keys() - texts.keys() if _TEXT_ARGUMENT.fullmatch(name)
+        )
+
+        def arguments_of(*rows: int) -> dict[str, Any]:
+            return shared | {name: [value[row] for row in rows] for name, value in texts.items()}
+
+        def encode(missing: list[int]) -> list[_Encoded]:
+            if together and len(missing) > 1:
+                return self._encode_rows(arguments_of(*missing), len(missing))
+            return [self._encode_row(arguments_of(row)) for row in missing]
+
+        calls = [shared | {name: value[row] for name, value in texts.items()} for row in range(count)]
+        rows, read = zip(*self._prompts.get(calls, encode), strict=True)
+        for readings, more in zip(self._readings, read, strict=True):
+            readings += more
         if count == 1 or not texts:
             return copy.deepcopy(rows[0])  # The pipeline may change it in place.
         labels: list[Hashable] = [tuple(tensor.shape for tensor in tensors_in(row)) for row in rows]
@@ -91,7 +109,14 @@ class Encoders:
             raise UnevenPrompts(labels)
         return _stack(rows)
 
-    def _encode_row(self, arguments: dict[str, Any]) -> tuple[Any, list[Reading]]:
+    def _encode_rows(self, arguments: dict[str, Any], count: int) -> list[_Encoded]:
+        parts, readings = self._original(**arguments), self.tokens.take()
+        return [
+            (tuple(None if part is None else part[[row]] for part in parts), readings[row::count])
+            for row in range(count)
+        ]
+
+    def _encode_row(self, arguments: dict[str, Any]) -> _Encoded:
         embeddings = self._original(**arguments)
         readings = self.tokens.take()
         if self._template_tokens is not None:
@@ -114,4 +139,4 @@ def _stack(rows: Sequence[Any]) -> Any:
         return torch.cat(list(rows))
     if isinstance(first, torch.Tensor) and first.ndim == 2 and all(torch.equal(first, row) for row in rows):
         return first.clone()  # Token positions, which have no batch dimension.
-    raise NotImplementedError("This pipeline's embeddings cannot be stacked into a batch.")
+    raise Unbatchable("This pipeline's embeddings cannot be stacked into a batch.")

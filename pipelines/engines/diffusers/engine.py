@@ -7,14 +7,15 @@ from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass
 
 import torch
-from accelerate.utils.memory import clear_device_cache, should_reduce_batch_size
+from accelerate.utils.memory import clear_device_cache
 from PIL import Image
 
 from pipelines.contract import Request, Result
+from pipelines.engines.devices import is_out_of_memory
 from pipelines.engines.diffusers.arguments import Arguments, Drawing
 from pipelines.engines.diffusers.batching import Batcher, default_batch_size
 from pipelines.engines.diffusers.compiling import Compiler
-from pipelines.engines.diffusers.encoding import Encoders, UnevenPrompts
+from pipelines.engines.diffusers.encoding import Encoders, Unbatchable, UnevenPrompts
 from pipelines.engines.diffusers.loading import denoiser_of, load_pipeline
 from pipelines.engines.diffusers.lora import replace_loras
 from pipelines.engines.diffusers.options import dit_of
@@ -154,12 +155,8 @@ class DiffusersEngine:
             raise
         except Exception as error:
             log.warning("A batch of %d failed.", len(batch), exc_info=True)
-            full = (
-                isinstance(error, MemoryError)
-                or "out of memory" in str(error)
-                or should_reduce_batch_size(error)
-            )
-            failure = _Failure(str(error) or type(error).__name__, full, isinstance(error, ValueError))
+            message = str(error) or type(error).__name__
+            failure = _Failure(message, is_out_of_memory(error), isinstance(error, ValueError))
         else:
             wrong_size = str(results[0].error).startswith(WRONG_SIZE)
             if wrong_size and batch[0].request.overrides.size is None and not self._has_drawn:
@@ -179,7 +176,7 @@ class DiffusersEngine:
         before = self._global_noise_state()
         output = self.pipe(**self._arguments.for_batch(batch))
         if len(batch) > 1 and not torch.equal(before, self._global_noise_state()):
-            raise NotImplementedError("This pipeline shares its noise between the rows of a batch.")
+            raise Unbatchable("This pipeline shares its noise between the rows of a batch.")
         return read_results(output, batch, self._encoders.readings())
 
     def _global_noise_state(self) -> torch.Tensor:

@@ -12,6 +12,7 @@ from diffusers import DiffusionPipeline
 from transformers.modeling_utils import load_state_dict
 
 from pipelines.engines.devices import find_devices
+from pipelines.engines.diffusers.cpu import tune_for_cpu
 from pipelines.engines.diffusers.options import QUANTIZATIONS, Options, dit_of
 from pipelines.settings import Task
 from prompt_utils.errors import SettingsError
@@ -20,8 +21,6 @@ DENOISERS = ("transformer", "unet")
 IMAGE_ARGUMENTS = ("image", "images", "reference_images")
 
 _NEEDS_AN_IMAGE = re.compile("Img2Img|I2I|Edit|Pix2Pix|Inpaint|Fill|Upscale|Refiner|Layered")
-# In this layout, CPU convolutions need not reorder their inputs. Other models may not allow it.
-_FASTER_CHANNELS_LAST = ("UNet2DConditionModel", "AutoencoderKL", "AutoencoderKLFlux2", "AutoencoderTiny")
 _LOAD_ARGUMENTS = {"variant", "use_safetensors", "custom_pipeline", "custom_revision", "disable_mmap"}
 
 
@@ -57,11 +56,7 @@ def load_pipeline(task: Task) -> DiffusionPipeline:
         raise SettingsError(_cannot_serve(type(pipe).__name__, task))
     pipe.set_progress_bar_config(disable=True)
     if task.platform == "cpu":
-        for component in pipe.components.values():
-            if type(component).__name__ in _FASTER_CHANNELS_LAST and not getattr(
-                component, "is_quantized", False
-            ):
-                component.to(memory_format=torch.channels_last)
+        tune_for_cpu(pipe)
     elif options.offload:
         getattr(pipe, f"enable_{options.offload}_cpu_offload")(device=devices[0])
     elif len(devices) == 1:

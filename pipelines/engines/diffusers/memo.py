@@ -3,7 +3,7 @@
 import functools
 import hashlib
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -19,20 +19,24 @@ class Memo:
         self._weight = 0
         self._results: OrderedDict[Hashable, Any] = OrderedDict()
 
-    def get(self, arguments: Any, compute: Callable[[], Any]) -> Any:
-        key = _content(arguments)
-        if key not in self._results:
-            self._results[key] = compute()
-            self._weight += self._weigh(self._results[key])
-        self._results.move_to_end(key)
+    def get(self, calls: Sequence[Any], compute: Callable[[list[int]], list[Any]]) -> list[Any]:
+        """`compute` is given the index of one call for each result that is missing."""
+        keys = list(map(_content, calls))
+        if missing := {key: index for index, key in enumerate(keys) if key not in self._results}:
+            for key, result in zip(missing, compute(list(missing.values())), strict=True):
+                self._results[key] = result
+                self._weight += self._weigh(result)
+        results = [self._results[key] for key in keys]
+        for key in keys:
+            self._results.move_to_end(key)
         while self._weight > self._capacity and len(self._results) > 1:
             self._weight -= self._weigh(self._results.popitem(last=False)[1])
-        return self._results[key]
+        return results
 
     def wrap(self, function: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(function)
         def remembered(*args: Any, **kwargs: Any) -> Any:
-            return self.get((args, kwargs), lambda: function(*args, **kwargs))
+            return self.get([(args, kwargs)], lambda _: [function(*args, **kwargs)])[0]
 
         return remembered
 
