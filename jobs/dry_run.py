@@ -1,8 +1,8 @@
 """`dry_run=true`: what a job would read and ask, with no weights loaded and nothing written."""
 
 import sys
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections import Counter, deque
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from jobs.plan.drafts import Draft
@@ -23,24 +23,35 @@ class Survey:
     first_good: Row | None = None
     problems: Counter[str] = field(default_factory=Counter)
     examples: dict[str, str] = field(default_factory=dict)
+    repeats: str | None = None
+
+    def noting(self, rows: Iterable[Row]) -> Iterator[str]:
+        """Yield each row's id."""
+        for row in rows:
+            self.rows += 1
+            if problem := row.error or ((row.images or row.earlier) and _image_problem(row)):
+                self.note(problem, row)
+            elif self.first_good is None:
+                self.first_good = row
+            yield row.id
 
     def note(self, problem: str, row: Row) -> None:
         self.problems[cause_of(problem)] += 1
         self.examples.setdefault(cause_of(problem), f"{row.place}: {problem.partition(':')[2].strip()}")
 
 
-def _rows(draft: Draft) -> Iterator[Row]:
-    return draft.input.source.read([range(min(draft.input.count(), draft.job.data.limit or sys.maxsize))])
+def _image_problem(row: Row) -> str | None:
+    return next(filter(None, (ref.problem() for ref in image_refs(row, 0))), None)
 
 
 def _survey(draft: Draft) -> Survey:
-    survey = Survey()
-    for row in _rows(draft):
-        survey.rows += 1
-        if problem := row.error or next(filter(None, (ref.problem() for ref in image_refs(row, 0))), None):
-            survey.note(problem, row)
-        elif survey.first_good is None:
-            survey.first_good = row
+    """One pass counts the rows, finds their problems and compares their ids."""
+    survey, read = Survey(), draft.input.source.read
+    ids = survey.noting(read([range(draft.job.data.limit or sys.maxsize)]))
+    if draft.input.has_ids:
+        survey.repeats = describe_repeats(ids, lambda index: next(read([range(index, index + 1)])).id)
+    else:
+        deque(ids, maxlen=0)
     return survey
 
 
@@ -58,14 +69,13 @@ def preview(drafts: Sequence[Draft]) -> Iterator[str]:
 
 def _describe_input(draft: Draft, survey: Survey) -> Iterator[str]:
     yield f"Input: {draft.job.data.path or 'prompt='}"
-    yield f"  rows: {draft.input.count():,}" + f", limited to {survey.rows:,}" * (
-        survey.rows < draft.input.count()
-    )
+    total = draft.input.count() if survey.rows == draft.job.data.limit else survey.rows
+    yield f"  rows: {total:,}" + f", limited to {survey.rows:,}" * (survey.rows < total)
     yield from (f"  {role}: {column}" for role, column in draft.input.source.columns.items())
     for cause, count in survey.problems.most_common():
         yield f"  {count:,} x {cause}, first at {survey.examples[cause]}"
-    if draft.input.has_ids and (repeats := describe_repeats(lambda: (row.id for row in _rows(draft)))):
-        yield f"  {repeats}"
+    if survey.repeats:
+        yield f"  {survey.repeats}"
 
 
 def _describe_job(draft: Draft, rows: int) -> Iterator[str]:

@@ -3,9 +3,10 @@
 import shlex
 import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 
 from jobs.plan.agreement import agree
@@ -134,9 +135,10 @@ def _open_plans(
 
 
 def _warn_of_repeated_ids(run: Run) -> None:
-    if repeats := describe_repeats(
-        lambda: (r["id"] for r in run.records(["id", "sample"]) if not r["sample"])
-    ):
+    def ids() -> Iterator[str]:
+        return (record["id"] for record in run.records(["id", "sample"]) if not record["sample"])
+
+    if repeats := describe_repeats(ids(), lambda position: next(islice(ids(), position, None))):
         print(f"warning: {repeats}", file=sys.stderr)
 
 

@@ -142,6 +142,18 @@ def test_duplicate_ids_are_reported_and_run(job):
     assert [row["id"] for row in job.rows()] == ["a", "b", "a"]
 
 
+def test_dry_run_counts_the_whole_input_and_surveys_only_up_to_the_limit(job):
+    job.input.write_text("".join(json.dumps({"id": id, "prompt": "p"}) + "\n" for id in "abcb") + "cut\n")
+    whole, limited = (
+        job.call(generate.main, *TEXT, f"data.path={job.input}", "dry_run=true", f"data.limit={limit}").output
+        for limit in (9, 3)
+    )
+    for expected in ("rows: 5\n", "1 x duplicate id, such as 'b'", "1 x malformed line"):
+        assert expected in whole
+        assert expected not in limited
+    assert "rows: 5, limited to 3\n" in limited
+
+
 def test_dry_run_surveys_the_input_and_writes_nothing(job):
     job.input.write_text('{"question": "What is it?", "image": "gone.png"}\n')
     code, output = job.run("modality=img2text", f"ar.engine={ENGINE}", "dry_run=true", "platform=npu")
