@@ -1,8 +1,6 @@
 """Turns a record into the row that a job runs."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -29,24 +27,19 @@ from prompt_utils.errors import RowError
 _RICH_INPUTS = frozenset(RICH_INPUTS)
 
 
-@dataclass(frozen=True)
 class RowBuilder:
-    roles: Roles
-    data: DataSettings
-    prompt: str | None  # Of every row.
-    takes_images: bool
-    is_sheet: bool
-
-    @cached_property
-    def _formula_columns(self) -> list[str]:
-        """Where a spreadsheet's error would reach the model as text."""
-        roles = self.roles
+    def __init__(
+        self, roles: Roles, data: DataSettings, prompt: str | None, takes_images: bool, is_sheet: bool
+    ) -> None:
+        """`prompt` is that of every row."""
+        self.roles, self.data, self.prompt, self.takes_images = roles, data, prompt, takes_images
+        # Where a spreadsheet's error would reach the model as text.
         texts = [
             roles.prompt,
             roles.values.get("negative_prompt"),
             *(name for _, name in roles.template or ()),
         ]
-        return [column for column in texts if column is not None and self.is_sheet]
+        self._formula_columns = [column for column in texts if is_sheet and column is not None]
 
     def build(self, index: int, record: Record) -> Row:
         row = Row(index, self._id(index, record), "", without_pictures(record.source), record.place)

@@ -43,6 +43,8 @@ def cell_text(record: Record, column: str) -> str | None:
     value = cell(record.fields, column)
     if value is None or isinstance(value, str):
         return value
+    if type(value) is int:
+        return str(value)
     if isinstance(value, float):  # Parsing has turned 1.10 into 1.1, but the source still has it.
         written = cell(json.loads(record.source, parse_float=str), column)
         value = written if isinstance(written, str) else value

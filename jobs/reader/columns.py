@@ -23,6 +23,12 @@ IMAGE_NAMES = (
 BATCH_MESSAGES = "body.messages"  # Where an OpenAI batch request keeps its conversation.
 VALUE_ROLES = ("seed", "width", "height", "steps", "guidance", "negative_prompt")
 PROMPTLESS_INPUTS = ("prompt_token_ids", "prompt_embeds")
+LONGEST_KNOWN_NAME = 100
+
+_PROMPT_NAME = re.compile(PROMPT_NAMES[0])
+_ANY_PROMPT_NAME = re.compile("|".join(PROMPT_NAMES))
+_KNOWN_NAME = re.compile("|".join((*PROMPT_NAMES, *ID_NAMES, *IMAGE_NAMES)))
+_SEPARATORS = re.compile(r"[\s_-]+")
 
 Template = Sequence[tuple[str, str | None]]  # Pairs of literal text and the column that follows it.
 
@@ -38,21 +44,26 @@ class Roles:
 
 
 def normalise(name: str) -> str:
-    return re.sub(r"[\s_-]+", "_", name.strip().lower())
+    return _SEPARATORS.sub("_", name.strip().lower())
+
+
+def _is_named(pattern: re.Pattern[str], name: str) -> bool:
+    """The search for a header asks this of whole prompts too."""
+    return len(name.strip()) <= LONGEST_KNOWN_NAME and bool(pattern.fullmatch(normalise(name)))
 
 
 def is_known(name: str) -> bool:
     """Whether a column of this name would be given a role unasked."""
-    return bool(re.fullmatch("|".join((*PROMPT_NAMES, *ID_NAMES, *IMAGE_NAMES)), normalise(name)))
+    return _is_named(_KNOWN_NAME, name)
 
 
 def may_be_prompt(name: str) -> bool:
-    return bool(re.fullmatch("|".join(PROMPT_NAMES), normalise(name)))
+    return _is_named(_ANY_PROMPT_NAME, name)
 
 
 def is_prompt_name(name: str) -> bool:
     """Whether it is the one name that is far likelier to be a header than a prompt, as `text` is not."""
-    return bool(re.fullmatch(PROMPT_NAMES[0], normalise(name)))
+    return _is_named(_PROMPT_NAME, name)
 
 
 def prompt_positions(columns: Sequence[str], data: DataSettings) -> set[int]:

@@ -36,6 +36,18 @@ def test_a_document_may_be_cut_into_blocks_anywhere(tmp_path, monkeypatch, block
     assert [(row.prompt, row.place) for row in rows] == [("😀 é", "p.json line 2"), ("b", "p.json line 3")]
 
 
+@pytest.mark.parametrize("block", [1, 9, 23, 1000])
+def test_keys_and_lines_are_the_same_however_they_are_spelled_or_cut(tmp_path, monkeypatch, block):
+    monkeypatch.setattr(text, "BLOCK_BYTES", block)
+    rows = rows_of(write(tmp_path / "p.json", '{"a": "w",\n"\\u0062\\"" :"x",\n"c":\n"y", "é": "z"}'))
+    assert [(row.id, row.prompt, row.place[-1]) for row in rows] == [
+        ("a", "w", "1"),
+        ('b"', "x", "2"),
+        ("c", "y", "4"),
+        ("é", "z", "4"),
+    ]
+
+
 def test_source_is_the_line_as_written(tmp_path):
     lines = ['{"prompt":"a", "id": 1.10, "big": 1e400}', '{"prompt": "b", "id": 12345678901234567890123}']
     rows = rows_of(write(tmp_path / "p.jsonl", "\n".join(lines)))

@@ -95,7 +95,7 @@ def test_a_later_header_gives_the_order_of_the_rows_below_it(tmp_path, later):
 
 
 def test_a_later_header_may_have_other_columns(tmp_path):
-    text = "id,kind,prompt\n1,x,a fox\nprompt,id\nan owl,2\nprompt,id,size\na bee,3,big\n"
+    text = "id,kind,prompt\n1,x,a fox\nprompt,id\nan owl,2\nsize,prompt,id\n#big,a bee,3\n"
     assert outcomes(write(tmp_path / "p.csv", text)) == ["a fox", HEADER, "an owl", HEADER, "malformed line"]
 
 

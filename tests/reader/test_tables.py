@@ -41,6 +41,14 @@ def test_a_spreadsheet_export_reads_like_the_clean_file(tmp_path, name):
     assert pairs(write(tmp_path / name, EXPORTS[name])) == EXPECTED
 
 
+def test_source_holds_every_cell_as_json(tmp_path):
+    rows = rows_of(write(tmp_path / "p.csv", 'prompt,"100% ""%s""",\n"é\n\\",%d,x\na fox,,\n'))
+    assert [json.loads(row.source) for row in rows] == [
+        {"prompt": "é\n\\", '100% "%s"': "%d", "2": "x"},
+        {"prompt": "a fox", '100% "%s"': ""},
+    ]
+
+
 def test_text_in_a_legacy_encoding_is_not_guessed_at(tmp_path):
     path = write(tmp_path / "old.csv", CLEAN.encode("cp1252"))
     rows = rows_of(path)

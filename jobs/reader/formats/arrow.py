@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from jobs.reader.formats.table import FileTable, Record, plain, to_json, unreadable_as_settings_error
+from jobs.reader.formats.table import FileTable, Record, plain_json, unreadable_as_settings_error
 
 BATCH_ROWS = 1024
 BATCH_BYTES = 16_000_000
@@ -59,7 +59,7 @@ class ArrowTable(FileTable):
     def parse(self, entry: tuple[RowGroup, int]) -> Record:
         group, index = entry
         fields = group.row(index)
-        return Record(fields, to_json(plain(fields)), f"{self.name} row {index}", self.folder)
+        return Record(fields, plain_json(fields), f"{self.name} row {index}", self.folder)
 
 
 class ArrowStream(ArrowTable):

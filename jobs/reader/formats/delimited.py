@@ -149,4 +149,7 @@ def _choose_delimiter(start: list[str], data: DataSettings, usual: str) -> str:
             return True, len(header[1]), False
         return False, 0, delimiter == usual == "\t" or (len(widths) == 1 and widths != {1})
 
-    return max(usual + DELIMITERS, key=merit)
+    # Those that do not occur all leave the lines whole, so the first stands for them all.
+    candidates = dict.fromkeys(usual + DELIMITERS)
+    absent = [delimiter for delimiter in candidates if not any(delimiter in line for line in start)]
+    return max((delimiter for delimiter in candidates if delimiter not in absent[1:]), key=merit)

@@ -3,6 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from itertools import dropwhile, pairwise
+from json.encoder import encode_basestring
 from pathlib import Path
 
 from jobs.reader.columns import is_known, is_prompt_name, named_columns, normalise, prompt_positions
@@ -19,8 +20,9 @@ def recognise_header(top: Sequence[GridRow], data: DataSettings) -> GridRow | No
     """The row that names a column we know or were told of, if there are only titles above it."""
     if data.header_line is not None:
         return next((row for row in top if row[0] == data.header_line), None)
-    named = {normalise(name) for name in named_columns(data) if not name.isdecimal()}
-    numbers = [int(name) for name in named_columns(data) if name.isdecimal()]
+    asked = named_columns(data)
+    named = {normalise(name) for name in asked if not name.isdecimal()}
+    numbers = [int(name) for name in asked if name.isdecimal()]
 
     def names_columns(cells: list[str]) -> bool:
         # A row of data may hold a word such as "text" too, and must not be lost as a header.
@@ -28,7 +30,7 @@ def recognise_header(top: Sequence[GridRow], data: DataSettings) -> GridRow | No
             return False
         if numbers and not named:
             cells = [cells[number] for number in numbers if number < len(cells)]
-        return any(is_known(cell) or normalise(cell) in named for cell in cells)
+        return any(is_known(cell) or (named and normalise(cell) in named) for cell in cells)
 
     def heads_a_table(cells: list[str], below: Sequence[GridRow]) -> bool:
         alike = sum(len(row) == len(cells) for _, row in below)
@@ -79,6 +81,10 @@ class GridTable(FileTable):
         self.header = self._names(cells, named)
         self._strays = Strays(cells, prompt_positions(self.header, data), self._body)
         self._unnamed = [name for name, cell in zip(self.header, cells, strict=True) if not cell.strip()]
+        # Filling this in takes a third of the time that encoding a row's fields does.
+        self._source_form = (
+            "{" + ", ".join(to_json(name).replace("%", "%%") + ": %s" for name in self.header) + "}"
+        )
         if self.header_line != top[0][0]:
             self.notes = {"header": f"{self.unit} {self.header_line}" if self.header_line else "none"}
 
@@ -101,12 +107,14 @@ class GridTable(FileTable):
         if len(cells) > width and "".join(cells[width:]).strip():
             error = f"malformed line: {len(cells)} cells for {width} columns, so one may need quotes"
             return bad_record(to_json(cells), place, error)
-        fields = dict(zip(self.header, cells, strict=False))
+        fields = dict(zip(self.header, cells))  # noqa: B905  A keyword makes the call twice as slow.
         if self.header_line:
             for name in self._unnamed:
                 if fields.get(name) == "":
                     del fields[name]
-        return Record(fields, to_json(fields), place, self.folder)
+        is_whole = len(fields) == len(cells) == width
+        source = self._source_form % tuple(map(encode_basestring, cells)) if is_whole else to_json(fields)
+        return Record(fields, source, place, self.folder)
 
     def _require_no_rival(self, top: Sequence[GridRow]) -> None:
         """What was taken for the header, or for the first row, may be a title above the real one."""

@@ -23,7 +23,8 @@ ROW_KEYS = {("prompt", '"'), ("messages", "["), ("body", "{")}  # With the first
 
 Entry = tuple[int, Any, str, str | None]  # The line, the value, its text and its key.
 
-_COMMA = re.compile(r"[ \t\r\n]*,[ \t\r\n]*+(?=[^\]])")
+_COMMA = re.compile(r"[ \t\r\n]*,[ \t\r\n]*+(?=[^\]}])")
+_PLAIN_KEY = re.compile(r'"([^"\\\0-\x1f]*)"[ \t]*:[ \t]*')
 _NOT_SPACE = re.compile(r"[^ \t\r\n]")
 
 
@@ -55,11 +56,11 @@ class JsonDocument(FileTable):
         return _Scanner(read_text(self.path, self.encoding), self.name)
 
     def _walk(self, scanner: "_Scanner") -> Iterator[Entry]:
-        if self._keyed or self._list_key is not None:
+        if self._keyed:
+            yield from scanner.keyed_items()
+        elif self._list_key is not None:
             for key in scanner.members():
-                if self._keyed:
-                    yield *scanner.value(), key
-                elif key == self._list_key:
+                if key == self._list_key:
                     yield from scanner.items()
                 else:
                     scanner.skip()
@@ -154,26 +155,39 @@ class _Scanner:
             yield from self._items_at_hand()
             yield *self.value(), None
 
-    def _items_at_hand(self) -> Iterator[Entry]:
+    def keyed_items(self) -> Iterator[Entry]:
+        for _ in self._between("{", "}"):
+            yield from self._items_at_hand(keyed=True)
+            key = self._key()
+            yield *self.value(), key
+
+    def _items_at_hand(self, keyed: bool = False) -> Iterator[Entry]:
         """The quick way through items that lie whole in the text, and have another after them."""
-        text = self._text
+        text, key = self._text, None
         with suppress(ValueError, RecursionError):  # `value` meets it again, and knows what to do.
             while True:
-                value, end = decode_value(text, start := self._at)
+                start = self._at
+                if keyed:
+                    if not (named := _PLAIN_KEY.match(text, start)):
+                        return
+                    key, start = named[1], named.end()
+                value, end = decode_value(text, start)
                 if not (comma := _COMMA.match(text, end)):
                     return
-                yield self._line, value, text[start:end], None
+                yield self._line, value, text[start:end], key
                 self._at = comma.end()
                 self._line += text.count("\n", start, self._at)
 
     def members(self) -> Iterator[str]:
         """The caller takes or skips each key's value."""
-        for _ in self._between("{", "}"):
-            if self.peek() != '"':
-                self.fail("Expecting a key in double quotes")
-            key = self.value()[1]
-            self._take(":")
-            yield key
+        return (self._key() for _ in self._between("{", "}"))
+
+    def _key(self) -> str:
+        if self.peek() != '"':
+            self.fail("Expecting a key in double quotes")
+        key = self.value()[1]
+        self._take(":")
+        return key
 
     def skip(self) -> None:
         if self.peek() != "[":

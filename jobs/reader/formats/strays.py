@@ -103,7 +103,7 @@ class Strays:
             return is_spaced and (len(cells) == 1 or cells[1].startswith(" "))
         if not any(cells[1:]):
             return True
-        is_id = normalise(self.header[column]) in ID_NAMES
+        is_id = column < len(self.header) and normalise(self.header[column]) in ID_NAMES
         return is_spaced and (is_id or _is_prose(cells)) and not self._has_hashes_throughout
 
     @cached_property

@@ -126,3 +126,16 @@ def plain(value: Any) -> Any:
     if isinstance(value, datetime.date | datetime.time):
         return value.isoformat()
     return None if isinstance(value, bytes) else str(value)
+
+
+_finite_json = json.JSONEncoder(
+    ensure_ascii=False, check_circular=False, allow_nan=False, default=plain
+).encode
+
+
+def plain_json(value: Any) -> str:
+    """`to_json(plain(value))`, with no copy made unless a number is not finite."""
+    try:
+        return _finite_json(value)
+    except ValueError:
+        return to_json(plain(value))

@@ -67,5 +67,5 @@ class TextLines(FileTable):
         return self.parse_line(line, place)
 
     def parse_line(self, line: str, place: str) -> Record:
-        fields = {"prompt": line.rstrip("\r\n")}
-        return Record(fields, to_json(fields), place, self.folder)
+        prompt = line.rstrip("\r\n")
+        return Record({"prompt": prompt}, f'{{"prompt": {to_json(prompt)}}}', place, self.folder)

@@ -61,14 +61,12 @@ def _text(cell: Any) -> str:
     if value is None:
         return ""
     if isinstance(value, str):
-        return _ESCAPED_CONTROL.sub(lambda match: chr(int(match[1], 16)), value)
+        return _ESCAPED_CONTROL.sub(lambda match: chr(int(match[1], 16)), value) if "_x" in value else value
     if isinstance(value, bool):
         return str(value).upper()
     if isinstance(value, int | float) and value % 1 == 0:
-        digits = (
-            len(cell.number_format) if set(cell.number_format) == {"0"} else 0
-        )  # The format 000 shows 007.
-        return str(int(value)).zfill(digits)
+        shown = cell.number_format  # The format 000 shows 007.
+        return str(int(value)).zfill(0 if shown.strip("0") else len(shown))
     if isinstance(value, datetime.datetime) and value.time() == datetime.time():
         return value.date().isoformat()
     return str(value)
