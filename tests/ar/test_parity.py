@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import pytest
+import torch
 
 from pipelines.engines.transformers import KIND
 from tests.ar import tiny
@@ -65,6 +66,18 @@ def test_greedy_text_equals_generate(tmp_path, kind, config, fast):
 )
 def test_the_checkpoints_sampling_equals_generate_under_the_rows_seed(tmp_path, generation):
     assert_parity(tiny.text_model(tmp_path, generation=generation), tiny.requests(10), True)
+
+
+@pytest.mark.skipif(torch.backends.quantized.engine != "x86", reason="needs FBGEMM")
+@pytest.mark.parametrize("stored", [torch.float32, torch.bfloat16, torch.float16])
+def test_weights_are_held_in_half_the_memory_only_where_no_precision_is_lost(tmp_path, stored):
+    folder = tiny.text_model(tmp_path, stored=stored, attention_bias=True)
+    model, library = KIND.load(tiny.task(folder)).model, tiny.Library(folder).model
+    assert (model.num_parameters() < library.num_parameters() / 2) == (stored != torch.float32)
+    ids = torch.arange(40)[None]
+    with torch.no_grad():
+        torch.testing.assert_close(model(ids).logits, library(ids).logits, atol=5e-5, rtol=0)
+    torch.testing.assert_close(model.lm_head.weight, library.lm_head.weight, atol=1e-7, rtol=0)
 
 
 def test_the_users_sampling_beats_a_greedy_checkpoint_on_the_general_path(tmp_path):

@@ -61,22 +61,22 @@ def tokenizer(template=CHATML, special=(), **named):
     return made
 
 
-def save(folder, loader, config, reader, **generation):
+def save(folder, loader, config, reader, stored=torch.bfloat16, **generation):
     torch.manual_seed(0)
     model = loader.from_config(config)
     # Many end tokens, so that rows finish at different steps.
     model.generation_config.update(**{"eos_token_id": [2, *range(370, 384)], **generation})
-    model.save_pretrained(folder)
+    model.to(stored).save_pretrained(folder)
     reader.save_pretrained(folder)
     return str(folder)
 
 
-def text_model(folder, kind="llama", template=CHATML, generation=None, **config):
+def text_model(folder, kind="llama", template=CHATML, generation=None, stored=torch.bfloat16, **config):
     config = transformers.AutoConfig.for_model(kind, **TEXT | config)
     loader = (
         transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
     )
-    return save(folder, loader, config, tokenizer(template), **generation or {})
+    return save(folder, loader, config, tokenizer(template), stored, **generation or {})
 
 
 def vision_model(folder, kind):

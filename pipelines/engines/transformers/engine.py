@@ -13,6 +13,7 @@ from pipelines.engines.chat.checkpoint import Checkpoint, explain_load_error
 from pipelines.engines.chat.session import Session
 from pipelines.engines.devices import find_devices, free_memory
 from pipelines.engines.transformers.continuous import ContinuousDecoder
+from pipelines.engines.transformers.narrowing import narrow_linear_layers
 from pipelines.engines.transformers.packing import PackedModel
 from pipelines.engines.transformers.padded import PaddedDecoder
 from pipelines.engines.transformers.pictures import unknown_arguments
@@ -101,8 +102,10 @@ def _load_model(checkpoint: Checkpoint, task: Task) -> Any:
             f"ar.model={ar.model} lacks {len(missing)} weights of {type(model).__name__}, "
             f"such as {missing[0]}, so it would write noise. Choose a checkpoint that generates text."
         )
-    if task.platform == "cpu" and torch.backends.mkldnn.is_available():
-        widen_linear_layers(model)
+    if task.platform == "cpu":
+        narrow_linear_layers(model)
+        if torch.backends.mkldnn.is_available():
+            widen_linear_layers(model)
     # The picker applies the checkpoint's generation settings, so `generate` must not apply them again.
     starts = {
         name: getattr(checkpoint.generation, name) for name in ("bos_token_id", "decoder_start_token_id")
