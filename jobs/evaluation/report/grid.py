@@ -11,12 +11,11 @@ from tqdm import tqdm
 from jobs.evaluation.inputs import Inputs
 from jobs.evaluation.records import PUBLIC_COLUMNS, Record, every_row, image_suffix
 from jobs.evaluation.redo import RedoCommands
-from jobs.evaluation.report.pictures import Pictures
+from jobs.evaluation.report.pictures import Addresses, Pictures
 from jobs.evaluation.scoring.scorer import Metric
 from jobs.evaluation.scoring.sheet import Marks, read_marks
 from jobs.evaluation.scoring.summary import group_value
 from jobs.store import Run
-from prompt_utils.errors import RowError
 
 _SHOWN = ("think", "recaption", "text", "error", "warnings", "width", "height", "probabilities")
 _MOST_GROUPS = 40
@@ -27,7 +26,7 @@ class Grid:
     def __init__(self, points: int, pictures: Pictures, progress: tqdm) -> None:
         self._points, self._pictures, self._progress = points, pictures, progress
         self._rows: dict[tuple[int, str, str], dict[str, Any]] = {}
-        self._inputs: dict[tuple[str, int, int], list[dict[str, str]]] = {}
+        self._inputs: dict[tuple[str, int, int], list[Addresses]] = {}
 
     def add(self, number: int, run: Run, limit: int, metrics: Sequence[Metric]) -> None:
         """Add the first `limit` rows of the point at this place."""
@@ -57,14 +56,11 @@ class Grid:
             )
             cell: list[dict[str, Any] | None] = [None] * run.manifest.samples
             for record in records:
-                cell[record["sample"]] = _without_blanks(
-                    self._sample(run, record, marks)
-                    | {
-                        "prompt": record["prompt"] if record["prompt"] != row["prompt"] else None,
-                        "inputs": self._input_pictures(run, inputs, record),
-                        "redo": commands.of(record),
-                    }
-                )
+                sample = self._sample(run, record, marks) | {
+                    "prompt": record["prompt"] if record["prompt"] != row["prompt"] else None,
+                    "redo": commands.of(record),
+                }
+                cell[record["sample"]] = _without_blanks(sample) | self._input_pictures(run, inputs, record)
             row["cells"][number] = cell
             self._progress.update(len(cell))
 
@@ -98,19 +94,16 @@ class Grid:
             "scores": [mark and (mark.score if mark.error is None else mark.error) for mark in found],
         }
 
-    def _input_pictures(self, run: Run, inputs: Inputs, record: Record) -> list[dict[str, str]]:
+    def _input_pictures(self, run: Run, inputs: Inputs, record: Record) -> dict[str, list[Addresses]]:
         """Decoded once for all the samples and points that share them."""
         index, sample = record["row"], record["sample"]
         if not (refs := inputs.images(index, sample)):
-            return []
+            return {}
         assert inputs.source
         key = json.dumps(run.manifest.data | {"limit": None}), index, sample % inputs.source.samples
         if key not in self._inputs:
-            try:
-                self._inputs[key] = [self._pictures.add_input(ref) for ref in refs]
-            except RowError:
-                self._inputs[key] = []
-        return self._inputs[key]
+            self._inputs[key] = self._pictures.add_inputs(refs)
+        return {"inputs": self._inputs[key]}
 
 
 def _without_blanks(fields: dict[str, Any]) -> dict[str, Any]:

@@ -1,6 +1,9 @@
 """The page's pictures, named by their contents, so that a rebuild writes only what is new."""
 
 import io
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from PIL import Image
@@ -10,10 +13,13 @@ from jobs.evaluation.destination import replace_file
 from jobs.reader.digest import digest_of
 from jobs.reader.rows import ImageRef
 from jobs.store.images import encode_image
+from prompt_utils.errors import RowError
 
 THUMBNAIL_SIDE = 320
 FOLDERS = FULL, THUMBNAILS = "images", "thumbnails"
 _INPUT_SIDE = 4096
+
+Addresses = dict[str, str]  # Of a picture, and of its thumbnail.
 
 
 class Pictures:
@@ -24,22 +30,20 @@ class Pictures:
         for name in FOLDERS:
             (folder / name).mkdir(exist_ok=True)
 
-    def add(self, data: bytes, suffix: str, size: tuple[int, int]) -> dict[str, str]:
-        """The addresses of the picture, byte for byte, and of its thumbnail."""
-        stem = digest_of([data])
-        full = f"{FULL}/{stem}.{suffix}"
-        thumbnail = f"{THUMBNAILS}/{stem}.jpg" if max(size) > THUMBNAIL_SIDE else full
-        if full not in self._used:
-            self._used |= {full, thumbnail}
-            self._writers.run(self._write, data, full, thumbnail)
-        return {"full": full, "thumbnail": thumbnail}
+    def add(self, data: bytes, suffix: str, size: tuple[int, int]) -> Addresses:
+        """Keep the picture byte for byte."""
+        return self._add(data, suffix, size, partial(self._writers.run, self._write))
 
-    def add_input(self, ref: ImageRef) -> dict[str, str]:
-        """As the model saw it: upright, in a format that browsers show, and without the photo's metadata."""
-        image = ref.load()
-        image.thumbnail((_INPUT_SIDE, _INPUT_SIDE))
-        image.info = {}
-        return self.add(encode_image(image, "jpeg"), "jpg", image.size)
+    def add_inputs(self, refs: Sequence[ImageRef]) -> list[Addresses]:
+        """A list that is filled by the time of `close`, unless one of them cannot be read."""
+        added: list[Addresses] = []
+
+        def fill() -> None:
+            with suppress(RowError):
+                added.extend([self._add_input(ref) for ref in refs])
+
+        self._writers.run(fill)
+        return added
 
     def close(self) -> None:
         self._writers.close()
@@ -50,6 +54,22 @@ class Pictures:
             for path in (self._folder / name).glob("[0-9a-f]" * len(digest_of([])) + ".*"):
                 if f"{name}/{path.name}" not in self._used:
                     path.unlink()
+
+    def _add_input(self, ref: ImageRef) -> Addresses:
+        """As the model saw it: upright, in a format that browsers show, and without the photo's metadata."""
+        image = ref.load()
+        image.thumbnail((_INPUT_SIDE, _INPUT_SIDE))
+        image.info = {}
+        return self._add(encode_image(image, "jpeg"), "jpg", image.size, self._write)
+
+    def _add(self, data: bytes, suffix: str, size: tuple[int, int], write: Callable[..., None]) -> Addresses:
+        stem = digest_of([data])
+        full = f"{FULL}/{stem}.{suffix}"
+        thumbnail = f"{THUMBNAILS}/{stem}.jpg" if max(size) > THUMBNAIL_SIDE else full
+        if full not in self._used:
+            self._used.update((full, thumbnail))
+            write(data, full, thumbnail)
+        return {"full": full, "thumbnail": thumbnail}
 
     def _write(self, data: bytes, full: str, thumbnail: str) -> None:
         if not (self._folder / full).exists():

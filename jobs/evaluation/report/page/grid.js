@@ -76,7 +76,7 @@ function pointHeading(point, index) {
 }
 
 function gridRow(row) {
-  const inputs = samplesOf(row).find((sample) => sample?.inputs)?.inputs ?? [];
+  const inputs = samplesOf(row).find((sample) => sample?.inputs?.length)?.inputs ?? [];
   const heading = html(
     "th",
     { scope: "row" },

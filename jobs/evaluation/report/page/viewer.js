@@ -28,6 +28,7 @@ function renderStage(sample, absence) {
 function renderDetails(row, point, number, sample) {
   const field = (name, ...content) => content[0] && [html("h3", {}, name), html("div", {}, ...content)];
   const folded = (name, text) => html("details", {}, html("summary", {}, name), html("pre", {}, text));
+  const inputs = (sample?.inputs ?? []).map((picture) => pictureLink(picture, picture.thumbnail, "An input image"));
   const facts = [
     `id ${row.id}`,
     `row ${row.row}`,
@@ -48,7 +49,7 @@ function renderDetails(row, point, number, sample) {
     html("h2", {}, point.label),
     html("p", { class: "quiet" }, facts.filter(Boolean).join(" · ")),
     field("Prompt", sample?.prompt ?? row.prompt),
-    field("Input", sample?.inputs?.map((picture) => pictureLink(picture, picture.thumbnail, "An input image"))),
+    field("Input", inputs.length ? inputs : null),
     field("Thought", sample?.think),
     field("Recaption", sample?.recaption),
     field("Probabilities", sample?.probabilities?.map(decimal).join(", ")),
