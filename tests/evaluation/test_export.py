@@ -10,13 +10,14 @@ import pytest
 from PIL import Image
 
 from jobs import export
-from jobs.evaluation.export import general
+from jobs.evaluation.export import benchmarks, general
 from jobs.evaluation.export.layout import file_name
 from jobs.evaluation.export.write import LAYOUTS
+from jobs.evaluation.records import PUBLIC_COLUMNS
 from jobs.store import Run
 from prompt_utils.errors import RowError, SettingsError
-from tests.evaluation.conftest import ROWS
-from tests.evaluation.support import DRAW, files_in, make_run, run_main
+from tests.evaluation.conftest import HOSTILE, ROWS
+from tests.evaluation.support import DRAW, WRITE, files_in, make_run, run_main
 
 
 @pytest.fixture
@@ -146,6 +147,24 @@ def test_tables_keep_failed_rows_in_input_order(rough, to, tmp_path, capsys):
     assert [(folder / line["image"]).read_bytes() for line in lines if line["image"]] == stored_images(rough)
 
 
+def test_jsonl_is_what_json_itself_writes_for_any_text(tmp_path, to):
+    texts = [HOSTILE, 'a\n"b",\r\n\\n %s {} \0 猫😀', "refuse", "null"]
+    run = make_run(tmp_path / "run", [{"prompt": text} for text in texts], *WRITE, "samples=2")
+    exported(run, "jsonl", to)
+    lines = (
+        json.dumps(record, ensure_ascii=False) + "\n" for record in Run.open(run).records(PUBLIC_COLUMNS)
+    )
+    assert (to / "results.jsonl").read_bytes() == "".join(lines).encode()
+
+
+@pytest.mark.parametrize("limit", [1, 3_000, 20_000])
+def test_parquet_shards_hold_every_row_once_wherever_they_are_cut(drawn, to, monkeypatch, limit):
+    monkeypatch.setattr(general, "SHARD_BYTES", limit)
+    shards = [pq.read_table(to / name).to_pylist() for name in exported(drawn, "parquet", to)]
+    assert len(shards) > 1 and all(shards)
+    assert [record for shard in shards for record in shard] == list(Run.open(drawn).records(PUBLIC_COLUMNS))
+
+
 def test_a_text_run_goes_to_a_file_of_that_name_but_to_no_image_layout(answered, tmp_path):
     exported(answered, "jsonl", tmp_path / "answers.jsonl")
     assert json.loads((tmp_path / "answers.jsonl").read_text().splitlines()[1])["text"] == "5"
@@ -190,18 +209,19 @@ def test_a_used_destination_or_one_inside_the_run_is_refused(drawn, to):
 
 
 @pytest.mark.parametrize("existed", [False, True])
-def test_a_failure_midway_leaves_nothing(drawn, to, existed, monkeypatch):
+@pytest.mark.parametrize(("layout", "module"), [("flat", general), ("geneval", benchmarks)])
+def test_a_failure_midway_leaves_nothing(drawn, to, existed, layout, module, monkeypatch):
     def fill_the_disk(path, contents, write=general.write_new):
         write(path, contents)
-        if "03_" in path.name:
+        if "03_" in path.name or path.parent.name == "00005":
             raise OSError("No space left on device")
 
-    monkeypatch.setattr(general, "write_new", fill_the_disk)
+    monkeypatch.setattr(module, "write_new", fill_the_disk)
     if existed:
         to.mkdir()
     before = sorted(to.parent.rglob("*"))
     with pytest.raises(OSError):
-        exported(drawn, "flat", to)
+        exported(drawn, layout, to)
     assert sorted(to.parent.rglob("*")) == before
 
 

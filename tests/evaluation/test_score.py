@@ -2,6 +2,8 @@ import json
 import shutil
 import statistics
 import sys
+import tracemalloc
+from pathlib import Path
 
 import datasets
 import pytest
@@ -13,7 +15,7 @@ from jobs.evaluation.scoring.intervals import mean_score, student
 from jobs.store import Run
 from prompt_utils.errors import SettingsError
 from tests.evaluation.conftest import ROUGH_ROWS, ROWS
-from tests.evaluation.support import DRAW, JUDGE, WRITE, make_run, red, run_main
+from tests.evaluation.support import DRAW, JUDGE, WRITE, green, make_run, red, run_main
 
 COUNTING = """
 import os
@@ -199,6 +201,45 @@ def test_a_score_never_passes_to_another_image(swept, counting):
     counting(first.directory)
     shutil.copy(second.part(1), first.part(1))
     assert counting(first.directory)[1] == ["4.0", "4.1", "5.0", "5.1"]
+
+
+def test_scores_stored_by_the_first_release_still_belong_to_their_samples(tmp_path):
+    run = shutil.copytree(Path(__file__).parents[1] / "data/runs/v1", tmp_path / "run")
+    (folder := run / ".work/scores/abc").mkdir(parents=True)
+    metric = {"name": "old", "description": "", "identity": "abc", "lower_is_better": False, "files": {}}
+    (folder.parent / "n-old.json").write_text(json.dumps(metric))
+    pages = {
+        "000000.json": [[0, 0, "b983be9b0a48b86e", 0.5, None], [3, 0, "08bdab89bfa5adb9", 2.0, None]],
+        "000001.json": [[4, 0, "1043e5c6682e408f", 3.0, None], [5, 0, "1043e5c6682e408f", 4.0, None]],
+    }
+    for name, marks in pages.items():
+        (folder / name).write_text(json.dumps({"stamp": [[1, 1]], "marks": marks}))
+    assert [row["scores"]["old"] for row in genbatch.open_run(run)] == [0.5, None, None, 2.0, 3.0, None]
+
+
+def test_points_are_paired_on_the_prompts_that_both_have_scored(swept):
+    def worth(row):
+        if (green(row), row["row"]) in ((10, 0), (2, 3)):
+            raise ValueError("no good")
+        return green(row) * row["row"]
+
+    with pytest.warns(match="no good"):
+        line = genbatch.open_sweep(swept).score(worth).iloc[0]
+    assert (line["gap_mean"], line["gap_low"], line["gap_high"]) == student(
+        [-8 * row for row in (1, 2, 4, 5)]
+    )
+
+
+def test_scoring_keeps_only_a_few_numbers_for_each_row(tmp_path, scored):
+    rows = [{"prompt": f"say {number}", "answer": number} for number in range(8000)]
+    run = make_run(tmp_path / "run", rows, *WRITE)
+    scored(run, "exact", "--reference", "answer")  # So that imports are not counted below.
+    tracemalloc.start()
+    try:
+        assert scored(run, "cer", "--reference", "answer")[0]["scored"] == len(rows)
+        assert tracemalloc.get_traced_memory()[1] < 150 * len(rows)
+    finally:
+        tracemalloc.stop()
 
 
 def test_vqa_loads_its_judge_once_a_sweep_and_anew_for_another_judge(swept, scored, tmp_path, monkeypatch):

@@ -45,7 +45,7 @@ def _sizes(batch: pa.RecordBatch) -> np.ndarray:
     lengths = [pc.utf8_length(each) for each in texts]
     if "image" in batch.column_names:
         lengths.append(pc.binary_length(batch["image"].field("bytes")))
-    return _RECORD_BYTES + np.nansum([each.to_numpy(zero_copy_only=False) for each in lengths], 0, int)
+    return _RECORD_BYTES + np.nansum(np.array([each.to_pylist() for each in lengths], float), axis=0)
 
 
 def _write_table(path: Path, batches: Batches, schema: pa.Schema) -> None:

@@ -91,14 +91,16 @@ def tally_run(run: Run, pages: Iterable[Marks], groups: Mapping[Group, Sequence[
         place = slice(span.start, span.stop)
         counts[place], sums[place] = _count_chunk(run, chunk, marks)
 
-    def tally(rows: np.ndarray, counts: np.ndarray) -> Tally:
-        scored = counts[:, COUNTS.index("scored")]
-        rows, scored = rows[scored > 0], scored[scored > 0]
-        totals = Counter(dict(zip(COUNTS, counts.sum(axis=0).tolist(), strict=True)))
-        return Tally(totals, rows, _floats(sums[rows] / scored))
+    scored = counts[:, COUNTS.index("scored")]
+    means = np.divide(sums, scored, out=sums, where=scored > 0)
 
-    whole: dict[Group, Tally] = {None: tally(np.arange(len(sums)), counts)}
-    return whole | {group: tally(np.asarray(rows), counts[rows]) for group, rows in groups.items()}
+    def tally(rows: np.ndarray) -> Tally:
+        totals = Counter(dict(zip(COUNTS, counts.take(rows, axis=0).sum(axis=0).tolist(), strict=True)))
+        rows = rows[scored[rows] > 0] if totals["scored"] < totals.total() else rows
+        return Tally(totals, rows, _floats(means[rows]))
+
+    whole: dict[Group, Tally] = {None: tally(np.arange(len(means)))}
+    return whole | {group: tally(np.asarray(rows)) for group, rows in groups.items()}
 
 
 def _count_chunk(run: Run, chunk: int, marks: Marks) -> tuple[np.ndarray, list[float]]:
