@@ -17,6 +17,7 @@ from jobs.plan.agreement import agree
 from jobs.plan.drafts import draft_all
 from jobs.plan.naming import OUTPUTS
 from jobs.plan.overrides import KEY_TYPES
+from jobs.plan.revisions import LORA_PINS, pinned_loras
 from jobs.reader.columns import VALUE_ROLES
 from jobs.store import Run
 from jobs.store.images import encode_image
@@ -60,6 +61,9 @@ class RedoCommands:
             kept.append("model=demo")  # It stood in unasked, which it will not do for a prompt.
         detected = (key for key in settings if key.endswith((".engine", ".revision")))
         kept += [f"{key}={settings[key]}" for key in detected if manifest.asked.get(key) != settings[key]]
+        if pins := settings.get(LORA_PINS):
+            loras = pinned_loras(settings["dit.lora"], pins)
+            kept.append(f"dit.lora={json.dumps(loras, ensure_ascii=False)}")
         self._generate = f"{self._start}jobs.generate {shlex.join(kept)}"
         row_values = (f"data.{role}_column" for role in VALUE_ROLES if role != "seed")
         # A user's own config group may set `data.*` or `output.dir` where no argument shows it.

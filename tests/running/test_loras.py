@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import subprocess
 import sys
 import threading
@@ -10,8 +11,11 @@ from dataclasses import replace
 import pytest
 
 from jobs import ROOT
+from jobs.evaluation.redo import RedoCommands
 from jobs.plan.revisions import LORA_PINS
+from jobs.store import Run
 from jobs.store.manifest import Manifest, fingerprint_of
+from jobs.store.schema import SCHEMA
 from tests.running.hub import Hub
 from tests.running.job import IMAGE
 
@@ -69,6 +73,16 @@ def test_a_hub_lora_stays_at_the_commit_that_the_run_began_with(job, hub, source
     assert planned(job, lora) == planned(job, lora, offline=True) == pinned
     assert Manifest.read(job.out).settings["dit.lora"] == [f"{source}:0.7"]
     assert planned(job, f"dit.lora=[owner/style@{first}:0.7]", "output.dir=named") == pinned
+
+
+def test_the_command_that_redoes_a_sample_names_the_pinned_lora(job, hub):
+    first = hub.push({FILE: b"first"})
+    planned(job, "dit.lora=[owner/style:0.7]")
+    record = dict.fromkeys(SCHEMA.names) | {"prompt": "a red circle", "seed": 1, "source": "{}"}
+    command = shlex.split(RedoCommands(Run.open(job.out)).of(record))
+    hub.push({FILE: b"second"})
+    loras = [argument for argument in command if argument.startswith("dit.lora=")]
+    assert planned(job, *loras, "output.dir=again") == [[f"owner/style@{first}/{FILE}:0.7"]]
 
 
 def test_a_point_added_to_a_sweep_uses_the_commit_of_the_others(job, hub):
