@@ -15,7 +15,7 @@ from jobs.store import find_runs
 from jobs.workers.requests import seed_for
 from pipelines.demo import MODEL_DIR
 from pipelines.demo.captions import TRAINING
-from prompt_utils.dialogue import _INSTRUCTIONS
+from prompt_utils.dialogue import INSTRUCTIONS
 
 # Side, steps, guidance, dtype, and the script's batch sizes.
 MODELS = {
@@ -59,7 +59,7 @@ def main() -> None:
         rows = []
         for index, scene in enumerate(TRAINING[:: len(TRAINING) // options.prompts][: options.prompts]):
             seeds = [seed_for(0, Row(index, "", "", "", ""), sample) for sample in range(samples)]
-            asking = _INSTRUCTIONS["text2img", "recaption"].format(scene.caption)
+            asking = INSTRUCTIONS["text2img", "recaption"].format(scene.caption)
             rows.append({"prompt": scene.caption, "seeds": seeds, "asking": asking})
             if options.work == "img2img":
                 rows[-1]["image"] = str(folder / f"{index}.png")

@@ -24,11 +24,9 @@ PEERS = ROOT / ".venv-peers"
 
 
 def install_peers() -> Path:
-    if not (PEERS / "ready").exists():
-        subprocess.run([sys.executable, "-m", "venv", PEERS], check=True)
-        packages = ["daft", "ray[data]", "datatrove[io]", "datasets", "orjson", "pillow"]
-        subprocess.run([PEERS / "bin/python", "-m", "pip", "install", "-q", *packages], check=True)
-        (PEERS / "ready").touch()
+    subprocess.run([sys.executable, "-m", "venv", PEERS], check=True)
+    packages = ["daft", "ray[data]", "datatrove[io]", "datasets", "imagecodecs", "orjson", "pillow"]
+    subprocess.run([PEERS / "bin/python", "-m", "pip", "install", "-q", *packages], check=True)
     return PEERS / "bin/python"
 
 
@@ -51,7 +49,7 @@ def compare_rows(ours: Path, theirs: Path) -> str:
 def main() -> None:
     parser = parser_for(__doc__)
     parser.add_argument(
-        "kind", choices=["png", "fast-png", "text"], help="fast-png gives peers our PNG settings"
+        "kind", choices=["png", "fast-png", "text"], help="fast-png gives peers our PNG encoder"
     )
     parser.add_argument("--rows", type=int)
     parser.add_argument("--workers", type=int, default=1, help="ours, for text")

@@ -1,6 +1,7 @@
 """Running genbatch and its peers in turn, checking that they did the same work, and printing the ratios."""
 
 import argparse
+import math
 import os
 import re
 import shutil
@@ -16,6 +17,7 @@ from statistics import median
 
 ROOT = Path(__file__).parents[1]
 OURS = "genbatch"
+_TICKS = 5  # Readings of the GPU per second.
 
 Command = Sequence[str | Path]
 # Given an empty place for the results, the commands that fill it, one after the other.
@@ -43,19 +45,42 @@ def peer(script: str, *arguments: object, python: str | Path = sys.executable) -
     return lambda out: [[python, "-m", f"benchmarks.peers.{script}", out, *map(str, arguments)]]
 
 
-def run(command: Command) -> tuple[float, float]:
-    """Seconds for the whole process, and for its work once the model was loaded, if it tells."""
+@contextmanager
+def gpu_readings() -> Iterator[list[int]]:
+    """Once it ends, how busy the first GPU was at each tick, in percent. Empty on a machine without one."""
+    readings: list[int] = []
+    if not shutil.which("nvidia-smi"):
+        yield readings
+        return
+    query = ["--id=0", "--query-gpu=utilization.gpu", "--format=csv,noheader,nounits"]
+    watcher = subprocess.Popen(["nvidia-smi", *query, f"--loop-ms={1000 // _TICKS}"], stdout=subprocess.PIPE)
+    try:
+        yield readings
+    finally:
+        watcher.terminate()
+        readings += map(int, filter(bytes.isdigit, watcher.communicate()[0].split()))
+
+
+def run(command: Command) -> tuple[float, float, float]:
+    """Seconds for the whole process, for its work once the model was loaded, and of that for a GPU's."""
     environment = {name: value for name, value in os.environ.items() if name != "PYTHONDONTWRITEBYTECODE"}
-    start = time.perf_counter()
-    ended = subprocess.run(
-        [ROOT / "tests/loopback-only", *command], cwd=ROOT, env=environment, capture_output=True, text=True
-    )
-    whole = time.perf_counter() - start
+    with gpu_readings() as readings:
+        start = time.perf_counter()
+        ended = subprocess.run(
+            [ROOT / "tests/loopback-only", *command],
+            cwd=ROOT,
+            env=environment,
+            capture_output=True,
+            text=True,
+        )
+        whole = time.perf_counter() - start
     if ended.returncode:
         raise SystemExit(f"{command} failed:\n{ended.stdout[-2000:]}\n{ended.stderr[-4000:]}")
-    told = re.search(r"Generated ([\d,]+) .* ([\d,.]+) samples/s", ended.stdout)
-    count, rate = (float(number.replace(",", "")) for number in told.groups()) if told else (whole, 1.0)
-    return whole, count / rate
+    if not (told := re.search(r"Generated ([\d,]+) .* ([\d,.]+) samples/s", ended.stdout)):
+        return whole, math.nan, 0
+    count, rate = (float(number.replace(",", "")) for number in told.groups())
+    warm = count / rate
+    return whole, warm, sum(readings[-math.ceil(warm * _TICKS) :]) / 100 / _TICKS
 
 
 def race(
@@ -76,9 +101,11 @@ def race(
     medians = {name: [median(seconds) for seconds in zip(*times[name], strict=True)] for name in names}
     print(f"{samples:,} samples, median of {options.rounds}. A ratio above 1 means that genbatch is faster.")
     print(f"{'':16}{'whole s':>9}{'warm s':>9}{'warm /s':>11}{'whole':>8}{'warm':>8}")
-    for name, (whole, warm) in medians.items():
+    for name, (whole, warm, busy) in medians.items():
         line = f"{name:16}{whole:9.1f}{warm:9.1f}{samples / warm:11,.2f}"
         if name != OURS:
             line += f"{whole / medians[OURS][0]:7.2f}x{warm / medians[OURS][1]:7.2f}x"
             line += f"  {compare(folder / OURS, folder / name)}"
+        if busy:
+            line += f"  GPU {busy / warm:.0%} busy"
         print(line, flush=True)

@@ -16,7 +16,7 @@ def main() -> None:
         options = f"dit.options={{seconds:{SECONDS},slowdown:{SLOWDOWN},marker:'{folder}/slow'}}"
         engine = "dit.engine=benchmarks.free_engine.SleepingEngine"
         job = genbatch("modality=text2img", engine, options, f"data.path={data}", f"workers={WORKERS}")
-        whole, _ = run(job(folder / "out")[0])
+        whole, *_ = run(job(folder / "out")[0])
     perfect = ROWS * SECONDS / (WORKERS - 1 + 1 / SLOWDOWN)
     print(f"{whole:.1f} s with start-up, against a perfect {perfect:.1f} s: {whole / perfect - 1:+.1%}")
 

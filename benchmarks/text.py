@@ -8,7 +8,9 @@ from pathlib import Path
 from huggingface_hub import snapshot_download
 
 from benchmarks.inputs import photo, questions, write_rows
-from benchmarks.race import OURS, ROOT, genbatch, parser_for, peer, race, scratch
+from benchmarks.peers.chat import conversation
+from benchmarks.peers.script import read_rows
+from benchmarks.race import OURS, ROOT, Contender, genbatch, parser_for, peer, race, scratch
 from jobs.store import Run
 
 TEXT_MODEL, VISION_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolVLM-256M-Instruct"
@@ -35,9 +37,26 @@ def untiled(model: str, folder: Path) -> str:
     return str(folder)
 
 
+def run_batch(model: str, rows: list[dict], max_tokens: int, folder: Path) -> Contender:
+    """`vllm run-batch`, which reads and writes OpenAI's batch format."""
+    body = {"model": model, "temperature": 0, "max_completion_tokens": max_tokens}
+    requests = (
+        {"custom_id": str(number), "method": "POST", "url": "/v1/chat/completions"}
+        | {"body": body | {"messages": conversation(row)}}
+        for number, row in enumerate(rows)
+    )
+    command = [VLLM_PYTHON.with_name("vllm"), "run-batch", "-i", write_rows(folder / "batch.jsonl", requests)]
+    return lambda out: [[*command, "-o", out, "--model", model, "--dtype=float32", "--enforce-eager"]]
+
+
+def texts_of(results: Path) -> list[str]:
+    if results.is_dir():
+        return json.loads((results / "texts.json").read_text())
+    return [row["response"]["body"]["choices"][0]["message"]["content"] for row in read_rows(results)]
+
+
 def compare_texts(ours: Path, theirs: Path) -> str:
-    texts = [record["text"] for record in Run.open(ours).records(["text"])]
-    others = json.loads((theirs / "texts.json").read_text())
+    texts, others = [record["text"] for record in Run.open(ours).records(["text"])], texts_of(theirs)
     same = sum(text.strip() == other.strip() for text, other in zip(texts, others, strict=True))
     if same < 0.95 * len(texts):  # A near tie can go either way when sums are taken in another order.
         raise SystemExit(f"Only {same} of {len(texts)} texts agree with {theirs.name}.")
@@ -73,12 +92,14 @@ def main() -> None:
         else:
             ours = genbatch(*settings)
             ways = ["generate"] if options.images else ["generate", "generate_batch", "vllm"]
-        if "vllm" in (options.peers or ways):
-            subprocess.run([ROOT / ".ci/env", "vllm"], check=True)
         peers = {
             way: peer("chat", way, *job, python=VLLM_PYTHON if way == "vllm" else sys.executable)
             for way in ways
         }
+        if "generate_batch" in peers:
+            peers["vllm-run-batch"] = run_batch(model, rows, options.max_tokens, folder)
+        if any(name.startswith("vllm") for name in options.peers or peers):
+            subprocess.run([ROOT / ".ci/env", "vllm"], check=True)
         race({OURS: ours, **peers}, len(rows), compare_texts, options, folder)
 
 

@@ -13,7 +13,7 @@ from prompt_utils.presets import Preset
 from prompt_utils.replies import Reply, parse_reply
 
 # By modality and section. A `{}` takes the user's last turn.
-_INSTRUCTIONS = {
+INSTRUCTIONS = {
     ("text2img", "think"): "Think briefly about what a picture for this prompt must show: its subjects, "
     "their number, colours and positions, the setting and the style.\n\nPrompt: {}",
     ("text2img", "recaption"): "Rewrite this image prompt as one detailed description of the picture. Keep "
@@ -68,17 +68,17 @@ class Dialogue:
         if self._preset.draws and not sections:
             return Reply(), ""
         if self._thinks_natively or "think" not in sections:
-            instruction = _INSTRUCTIONS[self._preset.modality, sections[-1]] if self._preset.draws else "{}"
+            instruction = INSTRUCTIONS[self._preset.modality, sections[-1]] if self._preset.draws else "{}"
             return (yield from self._ask([*history, _reword(question, instruction)], sections))
 
         opening = _reword(
-            question, _INSTRUCTIONS.get((self._preset.modality, "think"), _THINK_BEFORE_ANSWERING)
+            question, INSTRUCTIONS.get((self._preset.modality, "think"), _THINK_BEFORE_ANSWERING)
         )
         last = self._preset.stop_after == "think"
         thought, raw_thought = yield from self._ask([*history, opening], ("think",), last)
         if last:
             return thought, raw_thought
-        instruction = _INSTRUCTIONS.get((self._preset.modality, "recaption"), _ANSWER_AFTER_THINKING)
+        instruction = INSTRUCTIONS.get((self._preset.modality, "recaption"), _ANSWER_AFTER_THINKING)
         history += [opening, {"role": "assistant", "content": thought.think or ""}]
         reply, raw = yield from self._ask([*history, _reword(question, instruction, False)], sections[1:])
         return replace(

@@ -3,7 +3,6 @@
 import functools
 import io
 import os
-import zlib
 from pathlib import Path
 
 from PIL import Image
@@ -25,6 +24,10 @@ def answer(prompt: str) -> str:
 
 
 def png(row: int, fast: bool) -> bytes:
+    if fast:
+        from imagecodecs import PNG, png_encode
+
+        return bytes(png_encode(picture(row), strategy=PNG.STRATEGY.RLE, filter=PNG.FILTER.PAETH))
     buffer = io.BytesIO()
-    picture(row).save(buffer, "png", **({"compress_type": zlib.Z_RLE} if fast else {}))
+    picture(row).save(buffer, "png")
     return buffer.getvalue()
