@@ -78,7 +78,11 @@ def test_a_hub_lora_stays_at_the_commit_that_the_run_began_with(job, hub, source
 def test_the_command_that_redoes_a_sample_names_the_pinned_lora(job, hub):
     first = hub.push({FILE: b"first"})
     planned(job, "dit.lora=[owner/style:0.7]")
-    record = dict.fromkeys(SCHEMA.names) | {"prompt": "a red circle", "seed": 1, "source": "{}"}
+    record = dict.fromkeys(SCHEMA.names) | {
+        "prompt": "a red circle",
+        "seed": 1,
+        "source": '{"prompt": "a red circle"}',
+    }
     command = shlex.split(RedoCommands(Run.open(job.out)).of(record))
     hub.push({FILE: b"second"})
     loras = [argument for argument in command if argument.startswith("dit.lora=")]
