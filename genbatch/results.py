@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -13,7 +13,7 @@ from jobs import store
 from jobs.evaluation.export.write import export
 from jobs.evaluation.inputs import Inputs
 from jobs.evaluation.points import Point, find_points
-from jobs.evaluation.records import LIGHT_COLUMNS, PUBLIC_COLUMNS, as_row, keys_of, records_in, small_batches
+from jobs.evaluation.records import LIGHT_COLUMNS, PUBLIC_COLUMNS, as_row, keys_of
 from jobs.evaluation.report.build import write_report
 from jobs.evaluation.scoring.function import ScoreFunction
 from jobs.evaluation.scoring.scores import ScoreOptions, score_points
@@ -73,7 +73,7 @@ class _Results:
 
 
 class Run(_Results):
-    """Iterating gives each sample as a dict, in input order, with one chunk in memory."""
+    """Iterating gives each sample as a dict, in input order, with only a few in memory."""
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -91,8 +91,8 @@ class Run(_Results):
     def __iter__(self) -> Iterator[dict[str, Any]]:
         run = self._stored()
         inputs = Inputs(run)
-        for table, scores in _scored_chunks(run, PUBLIC_COLUMNS):
-            for index, record in enumerate(records_in(small_batches(table))):
+        for batch, scores in _scored_batches(run, PUBLIC_COLUMNS, _score_names(run)):
+            for index, record in enumerate(batch.to_pylist()):
                 row = as_row(record, inputs)
                 row["scores"] = {name: each[index] for name, each in scores.items()}
                 yield row
@@ -111,12 +111,15 @@ class Run(_Results):
         return store.Run.open(self.directory)
 
     def _table(self, columns: Sequence[str]) -> pa.Table:
-        tables = []
-        for table, scores in _scored_chunks(self._stored(), columns):
-            for name, each in scores.items():
-                table = table.append_column(f"score.{name}", pa.array(each, pa.float64()))
-            tables.append(table)
-        return pa.concat_tables(tables)
+        run, batches = self._stored(), []
+        names = _score_names(run)
+        schema = pa.schema(
+            [*map(store.SCHEMA.field, columns), *((f"score.{name}", pa.float64()) for name in names)],
+            store.SCHEMA.metadata,
+        )
+        for batch, scores in _scored_batches(run, columns, names):
+            batches.append(pa.record_batch([*batch.columns, *scores.values()], schema))
+        return pa.Table.from_batches(batches, schema)
 
 
 class Sweep(_Results):
@@ -154,16 +157,21 @@ def open_sweep(directory: StrPath) -> Sweep:
     return Sweep(directory)
 
 
-def _scored_chunks(
-    run: store.Run, columns: Sequence[str]
-) -> Iterator[tuple[pa.Table, dict[str, list[float | None]]]]:
-    """Each chunk's table, and by name the stored scores of its records."""
-    metrics = [metric for metric in stored_metrics(run) if not metric.is_outdated]
-    sheets = {metric.name: read_marks(run, metric.identity) for metric in metrics}
+def _score_names(run: store.Run) -> dict[str, str]:
+    """The identity of each stored score that still holds, by name."""
+    return {metric.name: metric.identity for metric in stored_metrics(run) if not metric.is_outdated}
+
+
+def _scored_batches(
+    run: store.Run, columns: Sequence[str], names: Mapping[str, str]
+) -> Iterator[tuple[pa.RecordBatch, dict[str, list[float | None]]]]:
+    """Each batch, and by name the stored scores of its records."""
+    sheets = {name: read_marks(run, identity) for name, identity in names.items()}
     for chunk in run.chunks:
-        table = run.chunk_table(chunk, columns)
-        found = {name: map(next(pages).get, keys_of(table)) for name, pages in sheets.items()}
-        yield table, {name: [mark.score if mark else None for mark in marks] for name, marks in found.items()}
+        pages = {name: next(sheet) for name, sheet in sheets.items()}
+        for batch in run.chunk_batches(chunk, columns):
+            found = {name: map(page.get, keys_of(batch)) for name, page in pages.items()}
+            yield batch, {name: [mark and mark.score for mark in marks] for name, marks in found.items()}
 
 
 def _settings_of(point: Point) -> dict[str, Any]:

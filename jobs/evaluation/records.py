@@ -21,7 +21,6 @@ Record = dict[str, Any]
 
 PUBLIC_COLUMNS = [name for name in SCHEMA.names if name != "failed_in"]
 LIGHT_COLUMNS = [name for name in PUBLIC_COLUMNS if name != "image"]
-_BATCH_BYTES = 1 << 20
 
 
 def open_image(record: Record) -> Image.Image:
@@ -30,11 +29,6 @@ def open_image(record: Record) -> Image.Image:
 
 def image_suffix(run: Run) -> str:
     return str(run.manifest.settings["output.image_format"]).replace("jpeg", "jpg")
-
-
-def small_batches(table: pa.Table) -> list[pa.RecordBatch]:
-    """Of about a megabyte, which is thousands of replies or one picture, to turn into Python objects."""
-    return table.to_batches(max_chunksize=1 + _BATCH_BYTES * len(table) // (table.nbytes + 1))
 
 
 def records_in(batches: Iterable[pa.RecordBatch]) -> Iterator[Record]:

@@ -1,10 +1,11 @@
 """An earlier run as the input: a row for each of its rows, which carries what its samples made."""
 
 import json
+import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
-from functools import cached_property, partial
-from itertools import repeat, tee
+from functools import partial
+from itertools import chain, islice, repeat, tee
 from pathlib import Path
 from typing import Any
 
@@ -123,15 +124,16 @@ class RunTable(Table):
 
 
 class _Chunk:
-    """Read when a row of it is first asked for."""
+    """Read only as far as its rows are asked for, since its pictures may not fit in memory."""
 
     def __init__(self, run: Run, number: int, columns: Sequence[str]) -> None:
-        self._read = partial(run.chunk_table, number, columns)
+        self._read = partial(run.chunk_batches, number, columns)
         self._samples = run.manifest.samples
-
-    @cached_property
-    def _records(self) -> list[dict[str, Any]]:
-        return self._read().to_pylist()
+        self._records: Iterator[dict[str, Any]] = iter(())
+        self._next = sys.maxsize
 
     def samples(self, offset: int) -> list[dict[str, Any]]:
-        return self._records[offset * self._samples : (offset + 1) * self._samples]
+        if offset < self._next:
+            self._records, self._next = chain.from_iterable(batch.to_pylist() for batch in self._read()), 0
+        skipped, self._next = (offset - self._next) * self._samples, offset + 1
+        return list(islice(self._records, skipped, skipped + self._samples))

@@ -2,7 +2,7 @@
 
 import sys
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -18,6 +18,7 @@ from jobs.store.schema import SCHEMA
 from prompt_utils.errors import SettingsError
 
 THOUGHTS = Path(".work", "thoughts")  # In a sweep's folder: the runs that hold shared AR results.
+_BATCH_BYTES = 1 << 20  # Thousands of replies or one picture: few enough to turn into Python objects.
 
 
 @dataclass(frozen=True)
@@ -89,10 +90,10 @@ class Run:
             if name.endswith(journal.SUFFIX)
         ]
 
-    def chunk_table(
+    def chunk_batches(
         self, chunk: int, columns: Sequence[str] | None = None, *, journals: bool = True, verify: bool = True
-    ) -> pa.Table:
-        """The chunk's wanted records so far, in (row, sample) order."""
+    ) -> Iterator[pa.RecordBatch]:
+        """The chunk's wanted records so far, in (row, sample) order and about a megabyte at a time."""
         columns = list(columns or SCHEMA.names)
         needed = [name for name in SCHEMA.names if name in {*columns, "row", "sample", "error"}]
         # Journals come first: a commit in between then repeats rows instead of hiding them.
@@ -100,20 +101,28 @@ class Run:
         for path in self.journals(chunk) if journals else ():
             with suppress(FileNotFoundError):
                 fresh += [batch.select(needed) for batch in journal.read_journal(path, verify=verify)]
-        saved = list(read_part(self.part(chunk), needed)) if self.part(chunk).exists() else []
-        schema = pa.schema(map(SCHEMA.field, needed), SCHEMA.metadata)
-        batches = saved + fresh
-        table = (
-            gather(batches, best_records(batches), schema) if fresh else pa.Table.from_batches(saved, schema)
+        batches: Iterable[pa.RecordBatch] = (
+            read_part(self.part(chunk), needed) if self.part(chunk).exists() else ()
         )
-        keys = zip(table["row"].to_pylist(), table["sample"].to_pylist(), strict=True)
-        wanted = [row < self.manifest.rows and sample < self.manifest.samples for row, sample in keys]
-        return (table if all(wanted) else table.filter(wanted)).select(columns)
+        if fresh:
+            every = [*batches, *fresh]
+            batches = gather(every, best_records(every), _schema_of(needed)).to_batches()
+        for batch in batches:
+            keys = zip(batch["row"].to_pylist(), batch["sample"].to_pylist(), strict=True)
+            wanted = [row < self.manifest.rows and sample < self.manifest.samples for row, sample in keys]
+            kept = (batch if all(wanted) else batch.filter(wanted)).select(columns)
+            step = 1 + _BATCH_BYTES * len(kept) // (kept.nbytes + 1)
+            yield from (kept.slice(start, step) for start in range(0, len(kept), step))
+
+    def chunk_table(self, chunk: int, columns: Sequence[str] | None = None, **how: bool) -> pa.Table:
+        """All of `chunk_batches` at once, which with images can be gigabytes."""
+        batches = self.chunk_batches(chunk, columns, **how)
+        return pa.Table.from_batches(batches, _schema_of(columns or SCHEMA.names))
 
     def records(self, columns: Sequence[str] | None = None) -> Iterator[dict[str, Any]]:
-        """Every wanted record so far, in (row, sample) order, with one chunk in memory."""
+        """Every wanted record so far, in (row, sample) order."""
         for chunk in self.chunks:
-            for batch in self.chunk_table(chunk, columns).to_batches(max_chunksize=64):
+            for batch in self.chunk_batches(chunk, columns):
                 yield from batch.to_pylist()
 
     def saved_tally(self, chunk: int) -> Tally:
@@ -137,6 +146,10 @@ class Run:
         wanted = self.manifest.rows * self.manifest.samples
         done = total.records - total.failures.total()
         return Progress(wanted, done, total.failures, total.warnings, complete=saved == wanted)
+
+
+def _schema_of(columns: Sequence[str]) -> pa.Schema:
+    return pa.schema(map(SCHEMA.field, columns), SCHEMA.metadata)
 
 
 def runs_under(directory: Path) -> list[Run]:

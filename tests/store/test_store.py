@@ -4,6 +4,7 @@ import shutil
 from dataclasses import replace
 from pathlib import Path
 
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from PIL import Image
@@ -65,6 +66,15 @@ def test_row_groups_are_capped_by_bytes(tmp_path, monkeypatch):
     file = pq.ParquetFile(tmp_path / "part")
     assert [file.metadata.row_group(group).num_rows for group in range(file.num_row_groups)] == [3, 3, 3, 1]
     assert file.read()["row"].to_pylist() == list(range(10))
+
+
+def test_records_are_read_without_holding_their_chunk(run, monkeypatch):
+    monkeypatch.setattr(parts, "ROW_GROUP_BYTES", 250_000)
+    run = Run(run.directory, replace(run.manifest, rows=50, chunk_size=50))
+    parts.write_part(run.part(0), [batch(row, image={"bytes": bytes(100_000)}) for row in range(50)])
+    before = pa.total_allocated_bytes()
+    held = [pa.total_allocated_bytes() - before for _ in run.records()]
+    assert len(held) == 50 and max(held) < 1_500_000
 
 
 @pytest.mark.parametrize("image_format", ["png", "webp"])

@@ -7,7 +7,7 @@ from itertools import islice
 
 from jobs.evaluation.export.layout import Batches, Layout
 from jobs.evaluation.inputs import draws
-from jobs.evaluation.records import every_row, records_in, small_batches
+from jobs.evaluation.records import every_row, records_in
 from jobs.store import Run
 from prompt_utils.errors import RowError, SettingsError
 
@@ -37,13 +37,20 @@ def checked(run: Run, name: str, layout: Layout, samples: int | None, *, partial
 
 def exported(run: Run, layout: Layout, columns: list[str]) -> Batches:
     for chunk in run.chunks:
-        table = run.chunk_table(chunk, columns)
-        if not layout.is_table and table["error"].null_count < len(table):
-            table = table.filter(table["error"].is_null())
-        if layout.samples and 0 < len(table) < len(run.span(chunk)) * run.manifest.samples:
-            counts = Counter(rows := table["row"].to_pylist())
-            table = table.filter([counts[row] == run.manifest.samples for row in rows])  # A grid has no hole.
-        yield from filter(len, small_batches(table))
+        whole = _whole_rows(run, chunk) if layout.samples else None  # A grid has no hole.
+        for batch in run.chunk_batches(chunk, columns):
+            if whole is not None:
+                batch = batch.filter([row in whole for row in batch["row"].to_pylist()])
+            elif not layout.is_table and batch["error"].null_count < len(batch):
+                batch = batch.filter(batch["error"].is_null())
+            if len(batch):
+                yield batch
+
+
+def _whole_rows(run: Run, chunk: int) -> set[int]:
+    records = run.chunk_table(chunk, ["row", "error"]).to_pylist()
+    counts = Counter(record["row"] for record in records if record["error"] is None)
+    return {row for row, count in counts.items() if count == run.manifest.samples}
 
 
 def _first_samples(run: Run, name: str, layout: Layout, samples: int | None) -> Run:

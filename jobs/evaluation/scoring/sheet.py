@@ -17,7 +17,7 @@ import pyarrow as pa
 import xxhash
 
 from jobs.evaluation.destination import replace_file
-from jobs.evaluation.records import Record, keys_of, small_batches
+from jobs.evaluation.records import Record, keys_of
 from jobs.evaluation.scoring.scorer import Metric, Scorer
 from jobs.plan.naming import plain
 from jobs.store import Run
@@ -125,8 +125,8 @@ class _Page:
 
     def _good_samples(self, columns: Sequence[str]) -> Iterator[tuple[Key, str, Record]]:
         """Each with its digest, and a record of these columns."""
-        table = self._run.chunk_table(self._chunk, list({*_KEY_COLUMNS, "image", *_DIGESTED, *columns}))
-        for batch in small_batches(table):
+        needed = list({*_KEY_COLUMNS, "image", *_DIGESTED, *columns})
+        for batch in self._run.chunk_batches(self._chunk, needed):
             samples = zip(keys_of(batch), _digests(batch), batch.select(columns).to_pylist(), strict=True)
             yield from compress(samples, _are_good(batch))
 
