@@ -80,6 +80,24 @@ def test_weights_are_held_in_half_the_memory_only_where_no_precision_is_lost(tmp
     torch.testing.assert_close(model.lm_head.weight, library.lm_head.weight, atol=1e-7, rtol=0)
 
 
+@pytest.mark.vllm  # Its environment has compressed-tensors.
+def test_a_quantized_checkpoint_equals_generate(tmp_path):
+    from compressed_tensors import ModelCompressor, quantization
+
+    folder = tiny.text_model(tmp_path, intermediate_size=128)
+    model = tiny.Library(folder).model
+    scheme = quantization.QuantizationConfig(config_groups={"W8A16": ["Linear"]}, ignore=["lm_head"])
+    quantization.apply_quantization_config(model, scheme)
+    for name, parameter in model.named_parameters():
+        if name.endswith("weight_scale"):
+            parameter.data.fill_(1 / 256)
+    compressor = ModelCompressor.from_pretrained_model(model)
+    compressor.compress_model(model)
+    model.save_pretrained(folder)
+    compressor.update_config(folder)
+    assert_parity(folder, tiny.requests(6), True)
+
+
 def test_the_users_sampling_beats_a_greedy_checkpoint_on_the_general_path(tmp_path):
     folder = tiny.text_model(tmp_path, "bloom", tie_word_embeddings=False)
     settings = {"do_sample": True, "top_p": 0.9, "repetition_penalty": 2.0}

@@ -157,5 +157,8 @@ def test_a_decoder_tuned_for_the_cpu_computes_the_same_values(checkpoint, name):
         expected = pipe.vae.decode(latents).sample
         tune_for_cpu(pipe)
         sizes = batch_sizes(pipe.vae.decoder.layers if name == "demo" else pipe.vae.decoder.conv_in)
-        torch.testing.assert_close(pipe.vae.decode(latents).sample, expected, atol=1e-4, rtol=1e-4)
+        with torch.profiler.profile() as profile:
+            torch.testing.assert_close(pipe.vae.decode(latents).sample, expected, atol=1e-4, rtol=1e-4)
+    operations = {event.name for event in profile.events()}
+    assert "aten::conv_transpose2d" in operations and "aten::upsample_nearest2d" not in operations
     assert sizes == [2, 1]

@@ -18,7 +18,7 @@ class _NarrowLinear(torch.nn.Linear):
     packed: Any
 
     def forward(self, inputs: torch.Tensor) -> torch.Tensor:
-        return _OPS.linear_dynamic_fp16(inputs, self.packed)
+        return _OPS.linear_dynamic_fp16(inputs[None], self.packed)[0]  # It refuses a lone vector.
 
     @cached_property
     def weight(self) -> torch.Tensor:  # type: ignore[override]
@@ -28,7 +28,9 @@ class _NarrowLinear(torch.nn.Linear):
 
 def narrow_linear_layers(model: Any) -> None:
     has_fbgemm = torch.backends.quantized.engine in ("x86", "fbgemm") and hasattr(_OPS, "linear_prepack_fp16")
-    if has_fbgemm and model.dtype == torch.float32 and set(getattr(model, "hf_device_map", {})) <= {""}:
+    # Quantizers and offloading hooks leave a layer's class as it is, but manage its weight themselves.
+    is_plain = not getattr(model, "hf_quantizer", None) and set(getattr(model, "hf_device_map", {})) <= {""}
+    if has_fbgemm and is_plain and model.dtype == torch.float32:
         layers = [layer for layer in model.modules() if type(layer) is torch.nn.Linear]
         with ThreadPoolExecutor(torch.get_num_threads()) as packers:
             list(packers.map(_narrow, reversed(layers)))  # The last, the output layer, takes longest.
