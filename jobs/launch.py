@@ -5,7 +5,7 @@ import signal
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import closing, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 
@@ -62,13 +62,23 @@ def _submit(invocation: Invocation, root: Path, drafts: Sequence[Draft]) -> None
     gpus = config.slurm.gpus
     if gpus is None and drafts[0].job.point.typed("platform") != "cpu" and slurm.cluster_has_gpus():
         gpus = max(draft.job.task.devices_needed for draft in drafts)
-    script = slurm.batch_script(config.slurm, gpus or 0, invocation, root)
+    # Someone may submit a dry run's script, and `jobs.status` must then not advise another dry run.
+    real = [override for override in invocation.overrides if not override.lstrip("+").startswith("dry_run=")]
+    script = slurm.batch_script(config.slurm, gpus or 0, replace(invocation, overrides=real), root)
     if config.dry_run:
         print(
             f"\nThe script, for an array of {config.workers} and one last task that waits for it:\n{script}"
         )
         return
-    *arrays, last = slurm.submit(script, int(config.workers), config.slurm.throttle, root / ".work" / "logs")
+    logs = root / ".work" / "logs"
+    is_first = not logs.exists()  # Otherwise queued tasks may be counting on the folder.
+    try:
+        *arrays, last = slurm.submit(script, int(config.workers), config.slurm.throttle, logs)
+    except slurm.SlurmError:
+        if is_first:
+            with suppress(OSError):
+                logs.rmdir()  # `jobs.status` takes it to mean that the job is in the queue.
+        raise
     print(f"Submitted job {', '.join(arrays)} ({config.workers} tasks), and job {last} to finish after it.")
     print(f"Watch it:  python -m jobs.status {shlex.quote(str(root))}")
     print(f"Cancel it: scancel {last} {' '.join(arrays)}")

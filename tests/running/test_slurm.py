@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from jobs import ROOT
+from jobs import ROOT, status
 from tests.running.job import IMAGE, TEXT, wait_until
 
 pytestmark = pytest.mark.slurm
@@ -127,3 +127,23 @@ def test_a_dry_run_prints_the_script_and_a_refused_submission_fails(job):
     code, output = job.run(*TEXT, "launcher=slurm", "slurm.partition=nowhere")
     assert code == 1
     assert "invalid partition" in output.lower()
+    assert "Submitted" not in job.call(status.main, job.out).output
+
+
+def test_a_refused_submission_leaves_a_queued_one_its_log_folder(job):
+    job.write(1)
+    [array], last = launch(job, *TEXT, "slurm.flags=['--hold']")
+    assert job.run(*TEXT, "launcher=slurm", "slurm.partition=nowhere").code == 1
+    assert "Submitted" in job.call(status.main, job.out).output
+    slurm("scontrol", "release", f"{array},{last}")
+    drain()
+    job.assert_whole(1)
+
+
+def test_a_dry_runs_script_can_be_submitted_and_names_a_real_command(job):
+    job.write(["a", "refuse"])
+    output = job.run(*TEXT, "launcher=slurm", "dry_run=true").output
+    slurm("sbatch", script=output[output.index("#!/bin/bash") :])
+    drain()
+    job.assert_whole(2, failed=[1])
+    assert job.status()["command"].endswith("launcher=slurm")
