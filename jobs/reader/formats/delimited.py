@@ -8,7 +8,7 @@ from itertools import islice
 from pathlib import Path
 
 from jobs.reader.formats.grid import TOP_ROWS, GridTable, recognise_header
-from jobs.reader.formats.strays import BadRow, Entry, GridRow
+from jobs.reader.formats.strays import BadRow, Entry, GridRow, Quoted
 from jobs.reader.formats.text import TOO_LONG, read_lines
 from jobs.reader.limits import MAX_LINE_CHARS, MAX_RECORD_LINES
 from jobs.reader.settings import DataSettings
@@ -52,6 +52,7 @@ def _split_rows(lines: Iterator[str], dialect: Dialect) -> Iterator[Entry]:
     feed, delimiter = _Feed(lines), dialect.delimiter
     reader = csv.reader(feed, delimiter=delimiter, skipinitialspace=dialect.spaced, strict=True)
     blank = f"{delimiter} \t\r\n\xa0\u3000"
+    opening = re.compile(rf'(^|{re.escape(delimiter)}) *"')
     for number, line in feed.starts():
         if len(line) > MAX_LINE_CHARS:
             yield number, BadRow(line, TOO_LONG)
@@ -67,7 +68,7 @@ def _split_rows(lines: Iterator[str], dialect: Dialect) -> Iterator[Entry]:
                 yield number, BadRow(line, "malformed line: a quote is left open, or text follows its end")
             else:
                 if "".join(cells).strip():
-                    yield number, cells
+                    yield number, Quoted(cells) if opening.search(line) else cells
 
 
 class _Feed:

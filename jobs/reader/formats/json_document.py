@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import islice
@@ -17,7 +18,10 @@ from jobs.reader.settings import DataSettings
 from prompt_utils.errors import SettingsError
 
 SURVEYED_KEYS = 100
-METADATA_KEYS = 5  # As many plain strings beside rows that are objects are too few to be rows themselves.
+METADATA_KEY = re.compile(
+    r"[$_]*(data(set)?_|schema_|format_|model_)?(version|name|title|description|author|licen[cs]e|comment|notes?|schema|source|url|date"
+    r"|dataset|model|language|(created|updated|generated)(_at|_by|_on)?)"
+)
 METADATA = 'metadata: this string lies among rows that are objects. Remove it, or write it as {"prompt": ...}'
 ROW_KEYS = {("prompt", '"'), ("messages", "["), ("body", "{")}  # With the first character of the value.
 
@@ -33,7 +37,7 @@ class JsonDocument(FileTable):
         super().__init__(path)
         self.encoding = data.encoding
         self._list_key: str | None = None
-        self._keyed = self._has_metadata = False
+        self._keyed = self._has_object_rows = False
         scanner = self._scanner()
         if scanner.peek() == "{":
             self._survey(scanner, data)
@@ -48,7 +52,7 @@ class JsonDocument(FileTable):
         if "\n" in text:  # Only between tokens: a string cannot hold a raw one.
             text = re.sub(r"[\r\n][ \t\r\n]*", "", text)
         record = json_record(value, text, f"{self.name} line {line}", self.folder, key)
-        if self._has_metadata and isinstance(value, str):
+        if self._has_object_rows and isinstance(value, str) and METADATA_KEY.fullmatch(normalise(key or "")):
             record.fields, record.error = {}, METADATA
         return record
 
@@ -75,14 +79,15 @@ class JsonDocument(FileTable):
     def _survey(self, scanner: "_Scanner", data: DataSettings) -> None:
         """Tell what an object is from its first keys."""
         named = named_columns(data)
-        kinds, rows = {}, 0
+        kinds = {}
+        columns: Counter[str] = Counter()  # How many objects have each name that a prompt could be under.
         for key in islice(scanner.members(), SURVEYED_KEYS):
             kinds[key] = scanner.peek()
             if key == data.split and kinds[key] == "[":
                 self._list_key = key
                 return
             if kinds[key] == "{":
-                rows += any(name in named or may_be_prompt(name) for name in scanner.value()[1])
+                columns.update(name for name in scanner.value()[1] if name in named or may_be_prompt(name))
             else:
                 scanner.skip()
         lists = [key for key, kind in kinds.items() if kind == "["]
@@ -98,7 +103,7 @@ class JsonDocument(FileTable):
             raise SettingsError(
                 f"Choose a list in {self.name} with data.split: {', '.join(lists) or 'none'}."
             )
-        if lists and rows > 1:
+        if lists and self._is_dwarfed(lists[0], max(columns.values(), default=0)):
             raise SettingsError(
                 f"In {self.name}, the rows could be the list {lists[0]!r} or the objects beside it. Set "
                 f"data.split={lists[0]} for the list. If it is metadata, remove it."
@@ -108,7 +113,19 @@ class JsonDocument(FileTable):
             self.notes = {"list": lists[0]}
         else:
             self._keyed = True
-            self._has_metadata = rows > 0 and [*kinds.values()].count('"') <= max(rows, METADATA_KEYS)
+            self._has_object_rows = bool(columns)
+
+    def _is_dwarfed(self, list_key: str, objects: int) -> bool:
+        """Whether so many objects that look like rows lie beside a list that does not."""
+        if objects < 2 or may_be_prompt(list_key):
+            return False
+        scanner = self._scanner()
+        for key in scanner.members():
+            if key == list_key:
+                break
+            scanner.skip()
+        items = [value for _, value, _, _ in islice(scanner.items(), objects)]
+        return len(items) < objects and not any(isinstance(item, dict) for item in items)
 
 
 class _Scanner:

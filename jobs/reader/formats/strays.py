@@ -1,39 +1,40 @@
 """Lines among a table's rows that are not rows: comments, later headers, footers and pieces of a cut row.
 
 Each fails where it stands. A run knows its rows by number and its input by its bytes, so a rule that skipped
-or joined lines would make a run begun without that rule resume on other rows.
+or joined lines would make a run begun without that rule resume on other rows. Where in doubt, a line runs.
 """
 
 import re
-from collections import deque
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import islice
+from itertools import chain, pairwise
 
-from jobs.reader.columns import ID_NAMES, normalise
+from jobs.reader.columns import ID_NAMES, is_prompt_name, normalise
 
 MARGIN_ROWS = 3  # The most that a title or a footer takes up, where its width does not give it away.
 
 COMMENT = "comment line: a table has no comments. Remove it or, if it is a row, give it cells like the others"
 LATER_HEADER = "repeated header: the rows below it were read in its order of columns. Remove it"
-FOOTER = (
-    "malformed line: it looks like a footer, or the rest of the row above. Remove it, or give it cells like "
-    "the rows above"
-)
+FOOTER = "malformed line: it looks like a footer. Remove it, or give it cells like the rows above"
 CUT = (
     "unquoted line break: this line and the one beside it may be one row. Put that prompt in quotes or, "
     "if they are two rows, give each all its delimiters"
 )
 
 _COMMENT = re.compile(r"#+(?: .*)?")
-_TOTAL = re.compile(r"((grand |sub)?totals?|gesamt|summe|合计|总计|合計):?( +[\d.,]+)?", re.IGNORECASE)
-_NOTE = re.compile(
-    r"(total|note|source)s?( \w+)?:|(exported|generated|created) (on|by)\b|(total )?\d+ (rows|prompts)$",
+_SERIAL = re.compile(r"\s*[!-~]*\d\s*")  # As in 7, p007 or cats/12.
+_SUMMARY = re.compile(
+    r"((grand |sub)?totals?|gesamt|summe|合计|总计|合計)( rows| prompts)?[:\s]+[^\w\s]?\d[\d\W]*"
+    r"|(total:? )?\d+ (rows|prompts)|exported on .*\d.*",
     re.IGNORECASE,
 )
 
 GridRow = tuple[int, list[str]]  # The line where it starts, and its cells.
+
+
+class Quoted(list[str]):
+    """Cells of which one was in quotes, so their line was written as a row."""
 
 
 @dataclass(frozen=True)
@@ -56,9 +57,13 @@ class Strays:
     body: Callable[[], Iterator[Entry]]  # The rows below the header.
 
     def marked(self) -> Iterator[Entry]:
-        if len(self.header) == 1:  # Here any line may be a prompt.
-            return self._marking_footer(self.body())
-        return self._marking_cuts(self._marking_footer(self._in_header_order()))
+        if len(self.header) == 1:  # Here a comment, or a repeat of the header, may be a prompt.
+            return self._marking_summary(self.body())
+        return self._marking_comments(self._marking_summary(self._marking_layout()))
+
+    def _marking_layout(self) -> Iterator[Entry]:
+        rows = self._in_header_order()
+        return _marking_footer(self._marking_cuts(rows) if min(self.texts, default=0) else rows)
 
     def _in_header_order(self) -> Iterator[Entry]:
         """Joining exports end to end repeats the header, and any byte-order mark before it."""
@@ -76,11 +81,9 @@ class Strays:
             elif not names.isdisjoint(cells) and (later := self._order_in(cells)):
                 order = later
                 yield _failed(line, cells, LATER_HEADER)
-            elif cells[0][:1] == "#" and self._is_comment(cells, order.index(0) if order else 0):
-                yield _failed(line, cells, COMMENT)
             elif order:
                 ordered = [cells[at] if 0 <= at < len(cells) else "" for at in order]
-                yield line, ordered + cells[max(order) + 1 :]
+                yield line, type(cells)(ordered + cells[max(order) + 1 :])
             else:
                 yield row
 
@@ -92,102 +95,105 @@ class Strays:
         needed = {ours[at] for at in self.texts} or set(ours) - {""}
         if len(shared) < 2 or 2 * len(shared) <= len(theirs) or not needed <= shared:
             return []
+        # Words such as "input" and "output" may well be a row.
+        if not any(is_prompt_name(name) or name in ID_NAMES for name in shared):
+            return []
         # A column that it lacks stays empty, and one that it adds makes a surplus cell.
         known = [theirs.pop(name, -1) for name in ours]
         return known + sorted(set(range(len(cells))).difference(known))
-
-    def _is_comment(self, cells: list[str], column: int) -> bool:
-        """It starts in `column`. A prompt may be "#sunset", or "# Title" in a whole row, and an id "#1"."""
-        is_spaced = bool(_COMMENT.fullmatch(cells[0]))
-        if column in self.texts or not self.texts:
-            return is_spaced and (len(cells) == 1 or cells[1].startswith(" "))
-        if not any(cells[1:]):
-            return True
-        is_id = column < len(self.header) and normalise(self.header[column]) in ID_NAMES
-        return is_spaced and (is_id or _is_prose(cells)) and not self._has_hashes_throughout
-
-    @cached_property
-    def _has_hashes_throughout(self) -> bool:
-        top = islice(self.body(), 100)
-        return all(isinstance(cells, BadRow) or _COMMENT.fullmatch(cells[0]) for _, cells in top)
-
-    def _marking_footer(self, rows: Iterator[Entry]) -> Iterator[Entry]:
-        last = deque(islice(rows, MARGIN_ROWS + 1))
-        for row in rows:
-            yield last.popleft()
-            last.append(row)
-        tail = [(line, cells) for line, cells in last if isinstance(cells, list)]
-        starts = (tail[at][0] for at in range(1, len(tail)) if self._is_footer(tail[at - 1], tail[at:]))
-        start = next(starts, None)
-        for line, cells in last:
-            is_footer = start is not None and line >= start and isinstance(cells, list)
-            yield _failed(line, cells, FOOTER) if is_footer else (line, cells)
-
-    def _is_footer(self, above: GridRow, rows: Sequence[GridRow]) -> bool:
-        first, is_apart = rows[0][1], is_set_apart(above, rows[0])
-        if len(self.header) == 1:
-            return is_apart and all(_is_labelled(cells) for _, cells in rows)
-        if _is_prose(above[1]) and not is_apart:
-            return False
-        if not all(_is_prose(cells) or _is_labelled(cells) for _, cells in rows):
-            return False
-        if _is_labelled(first):
-            return is_apart or _is_prose(first) or _is_total(first)
-        if _is_prose(above[1]) or first[0].startswith("#"):
-            return False
-        return is_apart or (len(first) < len(above[1]) and not self._is_ragged)
 
     def _marking_cuts(self, rows: Iterator[Entry]) -> Iterator[Entry]:
         above = next(rows, None)
         if above is None:
             return
         width, was_cut = len(self.header), False
-        was_short = isinstance(above[1], list) and len(above[1]) < width
         for row in rows:
-            is_short = isinstance(row[1], list) and len(row[1]) < width
-            is_cut = (was_short or is_short) and self._is_cut(above, row)
+            is_cut = type(row[1]) is list and len(row[1]) < width and self._is_cut(above, row, was_cut)
             yield _failed(*above, CUT) if was_cut or is_cut else above
-            above, was_short, was_cut = row, is_short, is_cut
+            above, was_cut = row, is_cut
         yield _failed(*above, CUT) if was_cut else above
 
-    def _is_cut(self, above: Entry, below: Entry) -> bool:
-        """Whether the two lines have the cells that a line break in a prompt would leave."""
+    def _is_cut(self, above: Entry, below: Entry, was_cut: bool) -> bool:
+        """Whether `below` has text where rows have a number, and the cells that a line break would leave."""
         (line, first), (next_line, second) = above, below
-        if isinstance(first, BadRow) or isinstance(second, BadRow) or next_line > line + 1:
+        if type(first) is not list or type(second) is not list or next_line > line + 1:
             return False
-        if any(len(cells) == 1 and cells[0].startswith("#") for cells in (first, second)):
+        start, width = second[0].strip(), len(self.header)
+        if not start or start[0] == "#" or _SERIAL.fullmatch(start) or _is_summary(second):
             return False
-        width = len(self.header)
-        fits = any(len(first) in (1, at + 1) and len(second) in (1, width - at) for at in self.texts)
-        return fits and not self._is_ragged
+        if len(second) == 1 and not start[0].islower():  # A heading, which leaves the row above it whole.
+            return False
+        if len(first) == 1:
+            return was_cut and any(len(second) in (1, width - at) for at in self.texts)
+        fits = any(len(first) == at + 1 and len(second) in (1, width - at) for at in self.texts)
+        return fits and bool(_SERIAL.fullmatch(first[0])) and self._is_numbered
 
     @cached_property
-    def _is_ragged(self) -> bool:
-        """Whether the file leaves off empty last cells. It takes a pass, which a tidy file is spared."""
-        rows = short = at_end = 0
-        least = max(self.texts, default=0) + 1
-        for _, cells in self.body():
-            if isinstance(cells, list) and not cells[0].startswith("#"):
-                is_short = least <= len(cells) < len(self.header)
-                rows, short, at_end = rows + 1, short + is_short, at_end + 1 if is_short else 0
-        if short == at_end <= MARGIN_ROWS:  # A footer.
-            return False
-        return 3 * short > rows or short > max(2, rows // 10)
+    def _is_numbered(self) -> bool:
+        """It takes a pass, which a tidy file is spared."""
+        return all(
+            _SERIAL.fullmatch(cells[0]) or _is_summary(cells)
+            for _, cells in self._in_header_order()
+            if isinstance(cells, list) and len(cells) == len(self.header)
+        )
+
+    def _marking_summary(self, rows: Iterator[Entry]) -> Iterator[Entry]:
+        """Fail a last line such as `Total,12`, if it is in the id column or follows the only empty row."""
+        last = next(rows, None)
+        if last is None:
+            return
+        for row in rows:
+            yield last
+            last = row
+        is_summary = type(last[1]) is list and _is_summary(last[1])
+        if is_summary and (normalise(self.header[0]) in ID_NAMES or self._first_gap() == last[0]):
+            last = _failed(*last, FOOTER)
+        yield last
+
+    def _first_gap(self) -> int | None:
+        rows = ((line, cells if isinstance(cells, list) else []) for line, cells in self.body())
+        return next((row[0] for above, row in pairwise(rows) if is_set_apart(above, row)), None)
+
+    def _marking_comments(self, rows: Iterator[Entry]) -> Iterator[Entry]:
+        for row in rows:
+            is_comment = self._may_be_comment(row[1]) and not self._has_rows_like_comments
+            yield _failed(*row, COMMENT) if is_comment else row
+
+    def _may_be_comment(self, cells: list[str] | BadRow) -> bool:
+        return type(cells) is list and len(cells) < len(self.header) and bool(_COMMENT.fullmatch(cells[0]))
+
+    @cached_property
+    def _has_rows_like_comments(self) -> bool:
+        """Whether other rows leave off cells too, or start with a hash. This takes a pass as well."""
+        return any(
+            len(cells) < len(self.header) or _COMMENT.fullmatch(cells[0])
+            for _, cells in self._marking_layout()
+            if isinstance(cells, list) and not self._may_be_comment(cells)
+        )
+
+
+def _marking_footer(rows: Iterator[Entry]) -> Iterator[Entry]:
+    """Fail the last few rows if they alone fill only the first cell, and are short or set apart."""
+    above: GridRow | None = None
+    held: list[GridRow] = []
+    for line, cells in rows:
+        if not held and (isinstance(cells, BadRow) or any(cells[1:])):
+            above = above if isinstance(cells, BadRow) else (line, cells)
+            yield line, cells
+        elif above and type(cells) is list and not any(cells[1:]) and len(held) < MARGIN_ROWS:
+            held.append((line, cells))
+        else:  # Such rows are usual in this file.
+            yield from chain(held, [(line, cells)], rows)
+            return
+    if above and held and (len(held[0][1]) < len(above[1]) or is_set_apart(above, held[0])):
+        yield from ((line, BadRow(cells[0], FOOTER)) for line, cells in held)
+    else:
+        yield from held
 
 
 def _failed(line: int, cells: list[str] | BadRow, error: str) -> Entry:
     return line, cells if isinstance(cells, BadRow) else BadRow(",".join(cells), error)
 
 
-def _is_prose(cells: list[str]) -> bool:
-    """Whether it fills one cell, or is only cut at the commas of a sentence."""
-    return all(cell[:1] in ("", " ") for cell in cells[1:])
-
-
-def _is_total(cells: list[str]) -> bool:
-    label, *figures = [cell.strip() for cell in cells if cell.strip()] or [""]
-    return bool(_TOTAL.fullmatch(label)) and all(re.match(r"\W{,2}\d", figure) for figure in figures)
-
-
-def _is_labelled(cells: list[str]) -> bool:
-    return _is_total(cells) or bool(_NOTE.match(" ".join(cells).strip()))
+def _is_summary(cells: list[str]) -> bool:
+    return bool(_SUMMARY.fullmatch(" ".join(cells).strip()))
