@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from diffusers import DiffusionPipeline
 
-from pipelines.engines.diffusers.memo import Memo, tensors_in
+from pipelines.engines.diffusers.memo import Memo, content_of, tensors_in
 from pipelines.engines.diffusers.tokens import Reading, TokenWatch
 
 _TEXT_ARGUMENT = re.compile(r"(negative_)?prompt(_\d)?")
@@ -80,15 +80,12 @@ class Encoders:
     def _encode_batch(self, *args: Any, **kwargs: Any) -> Any:
         shared = self._signature.bind(*args, **kwargs).arguments
         count = len(self._readings)
+        prompts = {name: value for name, value in shared.items() if _TEXT_ARGUMENT.fullmatch(name)}
         texts = {
-            name: value
-            for name, value in shared.items()
-            if _TEXT_ARGUMENT.fullmatch(name) and isinstance(value, list) and len(value) == count
+            name: each for name, each in prompts.items() if isinstance(each, list) and len(each) == count
         }
         # A second prompt from `dit.options` is one string, which the pipeline would not repeat for a batch.
-        together = self._together and not any(
-            shared[name] for name in shared.keys() - texts.keys() if _TEXT_ARGUMENT.fullmatch(name)
-        )
+        together = self._together and not any(prompts[name] for name in prompts.keys() - texts.keys())
 
         def arguments_of(*rows: int) -> dict[str, Any]:
             return shared | {name: [value[row] for row in rows] for name, value in texts.items()}
@@ -98,8 +95,12 @@ class Encoders:
                 return self._encode_rows(arguments_of(*missing), len(missing))
             return [self._encode_row(arguments_of(row)) for row in missing]
 
-        calls = [shared | {name: value[row] for name, value in texts.items()} for row in range(count)]
-        rows, read = zip(*self._prompts.get(calls, encode), strict=True)
+        settings = content_of(shared | dict.fromkeys(prompts))
+        keys = [
+            (settings, *(content_of(each[row] if name in texts else each) for name, each in prompts.items()))
+            for row in range(count)
+        ]
+        rows, read = zip(*self._prompts.get(keys, encode), strict=True)
         for readings, more in zip(self._readings, read, strict=True):
             readings += more
         if count == 1 or not texts:

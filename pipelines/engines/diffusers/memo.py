@@ -19,9 +19,8 @@ class Memo:
         self._weight = 0
         self._results: OrderedDict[Hashable, Any] = OrderedDict()
 
-    def get(self, calls: Sequence[Any], compute: Callable[[list[int]], list[Any]]) -> list[Any]:
-        """`compute` is given the index of one call for each result that is missing."""
-        keys = list(map(_content, calls))
+    def get(self, keys: Sequence[Hashable], compute: Callable[[list[int]], list[Any]]) -> list[Any]:
+        """`compute` is given the index of one key for each result that is missing."""
         if missing := {key: index for index, key in enumerate(keys) if key not in self._results}:
             for key, result in zip(missing, compute(list(missing.values())), strict=True):
                 self._results[key] = result
@@ -36,7 +35,7 @@ class Memo:
     def wrap(self, function: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(function)
         def remembered(*args: Any, **kwargs: Any) -> Any:
-            return self.get([(args, kwargs)], lambda _: [function(*args, **kwargs)])[0]
+            return self.get([content_of((args, kwargs))], lambda _: [function(*args, **kwargs)])[0]
 
         return remembered
 
@@ -53,15 +52,17 @@ def tensors_in(value: Any) -> Iterator[torch.Tensor]:
             yield from tensors_in(item)
 
 
-def _content(value: Any) -> Hashable:
+def content_of(value: Any) -> Hashable:
     match value:
+        case str() | None:
+            return value
         case torch.Tensor():
             data = value.detach().cpu().flatten().contiguous().view(torch.uint8).numpy()
             return value.shape, value.dtype, hashlib.sha256(data.data).digest()
         case Image():
             return value.size, value.mode, hashlib.sha256(value.tobytes()).digest()
         case dict():
-            return _content(list(value.items()))
+            return content_of(list(value.items()))
         case list() | tuple():
-            return tuple(map(_content, value))
+            return tuple(map(content_of, value))
     return value if isinstance(value, Hashable) else object()  # What cannot be compared never matches.
