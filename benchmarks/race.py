@@ -108,4 +108,4 @@ def race(
             line += f"  {compare(folder / OURS, folder / name)}"
         if busy:
             line += f"  GPU {busy / warm:.0%} busy"
-        print(line, flush=True)
+        print(re.sub("nan[ x]", "  - ", line), flush=True)  # Some peers do not tell their warm time.

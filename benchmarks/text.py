@@ -45,7 +45,9 @@ def run_batch(model: str, rows: list[dict], max_tokens: int, folder: Path) -> Co
         | {"body": body | {"messages": conversation(row)}}
         for number, row in enumerate(rows)
     )
-    command = [VLLM_PYTHON.with_name("vllm"), "run-batch", "-i", write_rows(folder / "batch.jsonl", requests)]
+    # The `vllm` command would look for a distribution of that name, which the CPU build is not.
+    command = [VLLM_PYTHON, "-m", "vllm.entrypoints.launchers.run_batch"]
+    command += ["-i", write_rows(folder / "batch.jsonl", requests)]
     return lambda out: [[*command, "-o", out, "--model", model, "--dtype=float32", "--enforce-eager"]]
 
 
