@@ -1,12 +1,13 @@
 """Turning a result's image into the bytes that are stored."""
 
 import io
+import zlib
 from typing import Any
 
 from PIL.Image import Image
 
 IMAGE_FORMATS: dict[str, dict[str, Any]] = {
-    "png": {},
+    "png": {"compress_type": zlib.Z_RLE},  # For what `_quick_png` cannot keep.
     "webp": {"lossless": True, "method": 0, "quality": 0},
     "jpeg": {"quality": 95, "subsampling": 0},
 }
