@@ -13,12 +13,13 @@ from jobs import store
 from jobs.evaluation.export.write import export
 from jobs.evaluation.inputs import Inputs
 from jobs.evaluation.points import Point, find_points
-from jobs.evaluation.records import LIGHT_COLUMNS, PUBLIC_COLUMNS, as_row, keys_of
+from jobs.evaluation.records import LIGHT_COLUMNS, PUBLIC_COLUMNS, as_row
 from jobs.evaluation.report.build import write_report
 from jobs.evaluation.scoring.function import ScoreFunction
 from jobs.evaluation.scoring.scores import ScoreOptions, score_points
 from jobs.evaluation.scoring.sheet import read_marks, stored_metrics
 from jobs.store.files import unique_name
+from jobs.store.schema import keys_of, schema_of
 
 if TYPE_CHECKING:
     import datasets
@@ -111,14 +112,14 @@ class Run(_Results):
         return store.Run.open(self.directory)
 
     def _table(self, columns: Sequence[str]) -> pa.Table:
-        run, batches = self._stored(), []
+        run, schema = self._stored(), schema_of(columns)
         names = _score_names(run)
-        schema = pa.schema(
-            [*map(store.SCHEMA.field, columns), *((f"score.{name}", pa.float64()) for name in names)],
-            store.SCHEMA.metadata,
-        )
-        for batch, scores in _scored_batches(run, columns, names):
-            batches.append(pa.record_batch([*batch.columns, *scores.values()], schema))
+        for name in names:
+            schema = schema.append(pa.field(f"score.{name}", pa.float64()))
+        batches = [
+            pa.record_batch([*batch.columns, *scores.values()], schema)
+            for batch, scores in _scored_batches(run, columns, names)
+        ]
         return pa.Table.from_batches(batches, schema)
 
 

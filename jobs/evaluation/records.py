@@ -14,7 +14,6 @@ from PIL import Image
 from jobs.evaluation.inputs import Inputs
 from jobs.store import SCHEMA, Run
 from jobs.workers.requests import load_images
-from pipelines.contract import Key
 from prompt_utils.errors import RowError
 
 Record = dict[str, Any]
@@ -33,10 +32,6 @@ def image_suffix(run: Run) -> str:
 
 def records_in(batches: Iterable[pa.RecordBatch]) -> Iterator[Record]:
     return chain.from_iterable(batch.to_pylist() for batch in batches)
-
-
-def keys_of(table: pa.Table | pa.RecordBatch) -> Iterator[Key]:
-    return zip(table["row"].to_pylist(), table["sample"].to_pylist(), strict=True)
 
 
 def by_row(records: Iterable[Record]) -> Iterator[list[Record]]:

@@ -14,7 +14,7 @@ from jobs.store import journal
 from jobs.store.files import names_in
 from jobs.store.manifest import FILE_NAME, Manifest
 from jobs.store.parts import TALLY_COLUMNS, Tally, best_records, gather, read_part, read_tally
-from jobs.store.schema import SCHEMA
+from jobs.store.schema import SCHEMA, keys_of, schema_of
 from prompt_utils.errors import SettingsError
 
 THOUGHTS = Path(".work", "thoughts")  # In a sweep's folder: the runs that hold shared AR results.
@@ -106,9 +106,9 @@ class Run:
         )
         if fresh:
             every = [*batches, *fresh]
-            batches = gather(every, best_records(every), _schema_of(needed)).to_batches()
+            batches = gather(every, best_records(every), schema_of(needed)).to_batches()
         for batch in batches:
-            keys = zip(batch["row"].to_pylist(), batch["sample"].to_pylist(), strict=True)
+            keys = keys_of(batch)
             wanted = [row < self.manifest.rows and sample < self.manifest.samples for row, sample in keys]
             kept = (batch if all(wanted) else batch.filter(wanted)).select(columns)
             step = 1 + _BATCH_BYTES * len(kept) // (kept.nbytes + 1)
@@ -117,7 +117,7 @@ class Run:
     def chunk_table(self, chunk: int, columns: Sequence[str] | None = None, **how: bool) -> pa.Table:
         """All of `chunk_batches` at once, which with images can be gigabytes."""
         batches = self.chunk_batches(chunk, columns, **how)
-        return pa.Table.from_batches(batches, _schema_of(columns or SCHEMA.names))
+        return pa.Table.from_batches(batches, schema_of(columns or SCHEMA.names))
 
     def records(self, columns: Sequence[str] | None = None) -> Iterator[dict[str, Any]]:
         """Every wanted record so far, in (row, sample) order."""
@@ -146,10 +146,6 @@ class Run:
         wanted = self.manifest.rows * self.manifest.samples
         done = total.records - total.failures.total()
         return Progress(wanted, done, total.failures, total.warnings, complete=saved == wanted)
-
-
-def _schema_of(columns: Sequence[str]) -> pa.Schema:
-    return pa.schema(map(SCHEMA.field, columns), SCHEMA.metadata)
 
 
 def runs_under(directory: Path) -> list[Run]:

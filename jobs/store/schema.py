@@ -1,7 +1,7 @@
 """The columns of every result file."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import pyarrow as pa
@@ -61,6 +61,14 @@ class Record(NamedTuple):
 
 def to_batch(records: Sequence[Record]) -> pa.RecordBatch:
     return pa.record_batch(list(zip(*records, strict=True)), schema=SCHEMA)
+
+
+def schema_of(columns: Iterable[str]) -> pa.Schema:
+    return pa.schema(map(SCHEMA.field, columns), SCHEMA.metadata)
+
+
+def keys_of(table: pa.Table | pa.RecordBatch) -> Iterator[tuple[int, int]]:
+    return zip(table["row"].to_pylist(), table["sample"].to_pylist(), strict=True)
 
 
 def cause_of(message: str) -> str:

@@ -16,6 +16,7 @@ from jobs.evaluation.export.layout import Batches, Layout, neutral_stem, write_n
 from jobs.evaluation.records import LIGHT_COLUMNS, PUBLIC_COLUMNS, Record, image_suffix, records_in
 from jobs.store import SCHEMA, Run
 from jobs.store.parts import ROW_GROUP_BYTES
+from jobs.store.schema import schema_of
 
 SHARD_BYTES = 1 << 30
 _RECORD_BYTES = 1000  # Allowed for what a record holds beyond its text and image.
@@ -131,7 +132,7 @@ def _json_cells(column: pa.Array) -> list[str]:
 
 
 def _write_parquet(run: Run, batches: Batches, to: Path) -> None:
-    schema = pa.schema(map(SCHEMA.field, PUBLIC_COLUMNS), SCHEMA.metadata)
+    schema = schema_of(PUBLIC_COLUMNS)
     for number, shard in enumerate(_in_pieces(batches, SHARD_BYTES)):
         _write_table(to / f"train-{number:06d}.parquet", shard, schema)
 

@@ -17,11 +17,12 @@ import pyarrow as pa
 import xxhash
 
 from jobs.evaluation.destination import replace_file
-from jobs.evaluation.records import Record, keys_of
+from jobs.evaluation.records import Record
 from jobs.evaluation.scoring.scorer import Metric, Scorer
 from jobs.plan.naming import plain
 from jobs.store import Run
 from jobs.store.files import names_in, publish_text
+from jobs.store.schema import keys_of
 from pipelines.contract import Key
 from prompt_utils.errors import RowError
 
