@@ -1,6 +1,7 @@
 """What a job asks of its stages. None always means the checkpoint's own default."""
 
 from dataclasses import dataclass, field
+from datetime import date
 from typing import Any
 
 from prompt_utils.presets import Preset
@@ -63,6 +64,8 @@ class Task:
     shares_devices: bool = False  # Whether the other stage's engine needs room on the same devices.
     trust_remote_code: bool = False
     deploy_config: str | None = None
+    began: date = field(default_factory=date.today)  # The run's first day, for templates that write a date.
+    needs_variety: bool = False  # Whether only the AR stage's sampling can make a row's samples differ.
 
     @property
     def stages(self) -> dict[str, StageSettings]:
