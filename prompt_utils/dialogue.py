@@ -27,6 +27,13 @@ _THINK_BEFORE_ANSWERING = "{}\n\nThink this through step by step. Do not give yo
 _ANSWER_AFTER_THINKING = "Now give your final answer, without the reasoning, to this:\n\n{}"
 
 
+def built_in_wording(preset: Preset) -> str:
+    """Every instruction that we may add to a chat model's prompt for this preset. A run hashes it."""
+    if preset.draws:
+        return "\n".join(INSTRUCTIONS[preset.modality, section] for section in preset.sections)
+    return f"{_THINK_BEFORE_ANSWERING}\n{_ANSWER_AFTER_THINKING}" if preset.sections else ""
+
+
 @dataclass(frozen=True, slots=True)
 class Turn:
     """One call of the model."""
