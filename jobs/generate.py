@@ -10,7 +10,7 @@ import yaml
 from jobs.cli import run_command
 from jobs.launch import launch
 from jobs.plan.config import group_choices
-from jobs.plan.overrides import GROUPS, KEY_TYPES
+from jobs.plan.overrides import GROUPS, KEY_TYPES, likely_keys, refuse_expanded_braces
 from jobs.plan.points import Invocation, expand
 from jobs.plan.presets import describe_presets
 from prompt_utils.errors import SettingsError
@@ -39,7 +39,9 @@ def parse_arguments(arguments: Sequence[str]) -> tuple[Invocation, argparse.Name
         default=[],
         help="a folder with your own model/*.yaml",
     )
-    options = parser.parse_intermixed_args(arguments)
+    options, unknown = parser.parse_known_intermixed_args(arguments)
+    if unknown:
+        raise SettingsError(_not_an_option(unknown[0]))
     for folder in options.config_dir:
         if not folder.is_dir():
             raise SettingsError(f"--config-dir {folder} is not a folder.")
@@ -47,6 +49,14 @@ def parse_arguments(arguments: Sequence[str]) -> tuple[Invocation, argparse.Name
         options.overrides, options.multirun, [folder.resolve() for folder in options.config_dir]
     )
     return invocation, options, parser.format_help()
+
+
+def _not_an_option(argument: str) -> str:
+    flag, _, value = argument.partition("=")
+    keys = likely_keys(flag.lstrip("-").replace("-", "_"))
+    meant = [f"{key}={value or ('true' if KEY_TYPES[key] is bool else 'VALUE')}" for key in keys]
+    hint = f"Did you mean {' or '.join(meant)}?" if meant else "--help lists them."
+    return f"{flag} is not an option. Settings are written key=value. {hint}"
 
 
 def _choices(config_dirs: Sequence[Path]) -> str:
@@ -65,6 +75,7 @@ def _choices(config_dirs: Sequence[Path]) -> str:
 
 
 def main(arguments: Sequence[str]) -> int:
+    refuse_expanded_braces(arguments)
     invocation, options, usage = parse_arguments(arguments)
     if options.help:
         print(usage, _choices(invocation.config_dirs), "", _EXAMPLES, sep="\n")

@@ -29,6 +29,7 @@ class ArSettings(StageSettings):
     top_k: int | None = None
     stop: list[str] | None = None
     system_prompt: str | None = None
+    system_prompt_file: str | None = None  # The plan reads it into `system_prompt`.
     json_schema: str | None = None  # The schema as JSON text.
     choices: list[str] | None = None  # Weigh these answers' first tokens instead of writing a reply.
 

@@ -9,6 +9,7 @@ from typing import Any
 from jobs.plan.config import Config
 from jobs.plan.points import Invocation, Point
 from jobs.plan.presets import layers_of, load_preset, presets_with, settle_stage
+from jobs.plan.system_prompt import read_system_prompt
 from jobs.plan.validation import validate
 from jobs.reader.settings import DataSettings
 from jobs.store import Manifest
@@ -117,6 +118,7 @@ def _preset_and_topology(config: Config, model: dict[str, Any]) -> tuple[Preset,
 def _task(config: Config, model: dict[str, Any], preset: Preset, topology: str, platform: str | None) -> Task:
     layers = [config.platform if platform else {}, *layers_of(model, (preset.modality, topology, platform))]
     ar, dit = settle_stage("ar", config.ar, layers), settle_stage("dit", config.dit, layers)
+    read_system_prompt(ar, typed=config.ar)
     ar.model, dit.model = _anchored(ar.model), _anchored(dit.model)
     return Task(
         preset,

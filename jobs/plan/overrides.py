@@ -2,15 +2,17 @@
 
 import difflib
 import itertools
+import shlex
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, fields, is_dataclass
 from pathlib import Path
 from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import ChoiceSweep, Override, QuotedString
+from hydra.core.override_parser.types import ChoiceSweep, Override, Quote, QuotedString
 from hydra.errors import HydraException
 
+from jobs.plan import escapes
 from jobs.plan.config import Config, group_choices
 from prompt_utils.errors import SettingsError
 
@@ -18,6 +20,15 @@ MAX_POINTS = 10_000
 GROUPS = ("modality", "bot_task", "topology", "model", "platform")
 # Whatever follows the first `=` is the value: no quotes, commas or `${...}` are interpreted.
 LITERAL_KEYS = ("prompt", "data.template", "ar.system_prompt", "ar.json_schema", "dit.negative_prompt")
+_ESCAPED_KEYS = ("ar.stop", "ar.choices")
+# What other tools call our settings.
+_SYNONYMS = {
+    **dict.fromkeys(("n", "num_samples", "num_images", "num_images_per_prompt"), "samples"),
+    "num_return_sequences": "samples",
+    "max_new_tokens": "ar.max_tokens",
+    "num_inference_steps": "dit.steps",
+    "guidance_scale": "dit.guidance",
+}
 
 
 def _typed_keys(section: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -58,15 +69,40 @@ def parse_overrides(
     return list(by_key.values())
 
 
+def refuse_expanded_braces(arguments: Sequence[str]) -> None:
+    """A shell makes `key=a{1,2}` into neighbours that are spelled alike. Any other repeat is an override."""
+    for (spelling, equals), neighbours in itertools.groupby(arguments, lambda text: text.partition("=")[:2]):
+        values = list(dict.fromkeys(argument.partition("=")[2] for argument in neighbours))
+        if len(values) == 1 or not equals or spelling.startswith("-"):
+            continue
+        key = spelling.lstrip("+")
+        shown = [QuotedString(text, Quote.single).with_quotes() for text in values]
+        shown = shown if key in LITERAL_KEYS else values
+        listed = shlex.quote(f"{key}={','.join(shown if len(shown) <= 8 else [*shown[:3], '...'])}")
+        override = shlex.quote(f"{'+' if spelling.startswith('++') else '++'}{key}={values[-1]}")
+        raise SettingsError(
+            f"{key} is given {len(values)} values in a row, as when a shell expands braces. "
+            f"To sweep them, write -m {listed}\n"
+            f"To keep the braces, quote the argument. To use only the last value, write {override}"
+        )
+
+
+def likely_keys(name: str) -> list[str]:
+    """The settings that someone who typed this name may have meant."""
+    if synonym := _SYNONYMS.get(name.rpartition(".")[2]):
+        return [synonym]
+    same = [key for key in KEY_TYPES if key.replace(".", "_") == name.replace(".", "_")]
+    in_a_section = [key for key in KEY_TYPES if key.endswith(f".{name}")]
+    return same or in_a_section or difflib.get_close_matches(name, KEY_TYPES, 1)
+
+
 def _require_known(key: str) -> None:
     if key in KEY_TYPES or key.startswith(("ar.options.", "dit.options.")):
         return
     section = key.partition(".")[0]
     valid = [name for name in KEY_TYPES if name.startswith(f"{section}.")]
     valid = valid or list(dict.fromkeys(name.partition(".")[0] for name in KEY_TYPES))
-    close = [name for name in KEY_TYPES if name.endswith(f".{key}")] or difflib.get_close_matches(
-        key, KEY_TYPES, 1
-    )
+    close = likely_keys(key)
     hint = f" Did you mean {' or '.join(close)}?" if close else ""
     raise SettingsError(f"{key} is not a setting.{hint}\nChoose from: {', '.join(valid)}.")
 
@@ -82,17 +118,42 @@ def _group_choices(group: str, text: str, sweep: bool, config_dirs: Sequence[Pat
 
 
 def _values(key: str, text: str, sweep: bool) -> list[Assignment]:
+    if key in _ESCAPED_KEYS:
+        try:
+            return [
+                Assignment(key, escapes.decode(each.value), escapes.reveal(each.argument))
+                for each in _assignments(key, escapes.hide(text), sweep)
+            ]
+        except SettingsError as error:
+            raise SettingsError(escapes.reveal(str(error))) from None
+    return _assignments(key, text, sweep)
+
+
+def _assignments(key: str, text: str, sweep: bool) -> list[Assignment]:
+    if sweep and _has_stray_comma(key, text):
+        raise SettingsError(f"{key}={text} sweeps over an empty value. Remove the stray comma.")
     texts = _split_sweep(key, text) if sweep else [text]
     return [Assignment(key, _value(key, text), f"{key}={text}") for text in texts]
 
 
-def _split_sweep(key: str, text: str) -> list[str]:
-    parsed = _parse(text)
+def _has_stray_comma(key: str, text: str) -> bool:
     if key in LITERAL_KEYS:
-        # Literal text is swept only in the unmistakable form 'a','b'.
-        choices = sweep.list if parsed and isinstance(sweep := parsed.value(), ChoiceSweep) else []
-        quoted = [choice.text for choice in choices if isinstance(choice, QuotedString)]
-        return quoted if quoted and len(quoted) == len(choices) else [text]
+        return text.rstrip().endswith(",") and bool(_quoted_choices(text.rstrip(", ")))
+    return "," in text and _parse(text) is None and not all(map(str.strip, text.split(",")))
+
+
+def _quoted_choices(text: str) -> list[str]:
+    """Literal text is swept only in the unmistakable form 'a','b'."""
+    parsed = _parse(text)
+    choices = sweep.list if parsed and isinstance(sweep := parsed.value(), ChoiceSweep) else []
+    quoted = [choice.text for choice in choices if isinstance(choice, QuotedString)]
+    return quoted if len(quoted) == len(choices) else []
+
+
+def _split_sweep(key: str, text: str) -> list[str]:
+    if key in LITERAL_KEYS:
+        return _quoted_choices(text) or [text]
+    parsed = _parse(text)
     if not set(text) & set("'\"([{\\"):
         return [part.strip() for part in text.split(",")]
     if parsed is None or not parsed.is_sweep_override():

@@ -53,6 +53,7 @@ def _is_worker_count(text: str) -> bool:
 
 def _stage_rules(stage: str) -> dict[str, Rule]:
     return {
+        f"{stage}.model": (str.strip, "a hub id or a folder"),
         f"{stage}.engine": _engine(stage),
         f"{stage}.dtype": _one_of("float32", "bfloat16", "float16"),
         f"{stage}.batch_size": _between(1),

@@ -38,13 +38,25 @@ def job_for(*overrides, config_dirs=()):
         ((*IMAGE, "dit.guidance=nan"), "0 or more"),
         ((*IMAGE, "samples=0"), "from 1 to 100,000"),
         ((*IMAGE, "model=org/name"), "set ar.model or dit.model"),
-        ((*IMAGE, "dit.engine=vllm"), "diffusers, omni, native"),
+        ((*IMAGE, "++dit.engine=vllm"), "diffusers, omni, native"),
         ((*IMAGE, "topology=ar_dit", "bot_task=vanilla"), "think, recaption, think_recaption"),
         ((*IMAGE, "topology=dit", "bot_task=recaption"), "earlier run"),
         ((*TEXT, "bot_task=recaption"), "auto, vanilla, think"),
         ((*TEXT, "+topology=dit"), "Choose from: ar"),
         ((*TEXT, "a cat"), "key=value"),
         (("modality=text2img",), "demo"),
+        ((*TEXT, "n=8"), "Did you mean samples?"),
+        ((*TEXT, "ar.max_new_tokens=8"), "Did you mean ar.max_tokens?"),
+        ((*TEXT, "--dry-run"), "Did you mean dry_run=true?"),
+        ((*TEXT, "--output-dir", "out"), "Did you mean output.dir=VALUE?"),
+        ((*TEXT, "--seed=3"), "Did you mean seed=3?"),
+        ((*IMAGE, "dry_run=true", "dit.model="), "a hub id or a folder"),
+        ((*IMAGE, "dry_run=true", "-m", "dit.model=a,b,"), "stray comma"),
+        ((*IMAGE, "dry_run=true", "-m", "dit.revision=a,,b"), "stray comma"),
+        ((*IMAGE, "dry_run=true", "-m", "dit.model='a','b',"), "stray comma"),
+        ((*IMAGE, "dry_run=true", "-m", "dit.negative_prompt='a','b',"), "stray comma"),
+        ((*TEXT, "ar.system_prompt_file=absent.txt"), "absent.txt is not a file"),
+        ((*TEXT, "ar.system_prompt=Hi", "ar.system_prompt_file=a.txt"), "not both"),
     ],
 )
 def test_wrong_settings_exit_2_briefly_and_write_nothing(job, overrides, named):
@@ -68,6 +80,80 @@ def test_prompt_reaches_the_engine_unchanged(job):
     prompt = " ".join(AWKWARD)
     assert job.call(generate.main, *TEXT, f"prompt={prompt}", f"output.dir={job.out}", "seed=7").code == 0
     assert [(row["prompt"], row["text"]) for row in job.rows()] == [(prompt, f"{prompt}|7")]
+
+
+def through_a_shell(line):
+    words = subprocess.check_output(["bash", "-c", f"printf '%s\\0' {line}"], text=True)
+    return words.split("\0")[:-1]
+
+
+@pytest.mark.parametrize(
+    ("typed", "stops"),
+    [
+        (r'ar.stop=["\n"]', [["\n"]]),
+        (r"""'ar.stop=["\n\nQ:", "\t", "50%0A"]'""", [["\n\nQ:", "\t", "50%0A"]]),
+        (r"ar.stop='\r\n'", [["\r\n"]]),
+        (r"""'ar.stop=["\\newline", "\boxed", "a\\"]'""", [[r"\newline", r"\boxed", "a\\"]]),
+        (r"""'ar.stop=["\u3002", "\ud83d\ude00", "\ud83d"]'""", [["。", "😀", r"\ud83d"]]),
+        (r"""-m 'ar.stop=[\n],["\\n"],[\boxed]'""", [["\n"], [r"\n"], [r"\boxed"]]),
+    ],
+)
+def test_stop_texts_take_escapes(typed, stops):
+    points = expand(generate.parse_arguments(through_a_shell(typed))[0])
+    assert [point.config.ar.stop for point in points] == stops
+    alone = [expand(Invocation([point.assignments[0].argument]))[0] for point in points]
+    assert [point.config.ar.stop for point in alone] == stops
+
+
+@pytest.mark.parametrize(
+    ("typed", "key", "values"),
+    [
+        ("dit.model=ckpt-{100,200}", "model", ["ckpt-100", "ckpt-200"]),
+        ("-m ++dit.steps={1..3}", "steps", [1, 2, 3]),
+        ('dit.negative_prompt={"a, b","it\'s"}', "negative_prompt", ["a, b", "it's"]),
+    ],
+)
+def test_expanded_braces_are_refused_with_commands_that_work(job, typed, key, values):
+    def configured(*arguments):
+        configs = yaml.safe_load_all(job.call(generate.main, *arguments, "--cfg", "job").output)
+        return [config["dit"][key] for config in configs]
+
+    arguments = through_a_shell(typed)
+    code, output = job.run(*IMAGE, *arguments)
+    assert code == 2
+    sweep, override = (through_a_shell(line.rpartition(" write ")[2]) for line in output.splitlines())
+    assert configured(*sweep) == values
+    assert configured(arguments[-2], *override) == values[-1:]
+
+
+def test_a_later_argument_overrides_a_base_command(job):
+    shown = job.call(generate.main, "seed=1", "samples=2", "samples=2", "seed=3", "--cfg", "job").output
+    assert yaml.safe_load(shown)["seed"] == 3
+
+
+def test_a_system_prompt_file_is_known_by_its_text(job, tmp_path):
+    job.write(1)
+    (tmp_path / "system.txt").write_bytes("\ufeffBe brief.\r\n简短。\r\n".encode())
+    code, output = job.run(*TEXT, "ar.system_prompt=system.txt")
+    assert code == 2
+    assert "ar.system_prompt_file=system.txt" in output
+    assert job.run(*TEXT, "ar.system_prompt_file=system.txt").code == 0
+    assert job.run(*TEXT, "ar.system_prompt=Be brief.\n简短。").code == 0
+    (tmp_path / "system.txt").write_text("Be long.")
+    code, output = job.run(*TEXT, "ar.system_prompt_file=system.txt")
+    assert code == 2
+    assert "'Be long.' now" in output
+    (tmp_path / "system.txt").write_text("Be brief.", encoding="utf-16")
+    assert "UTF-8" in job.run(*TEXT, "ar.system_prompt_file=system.txt").output
+
+
+def test_a_typed_system_prompt_beats_the_presets_file(tmp_path):
+    (tmp_path / "model").mkdir()
+    (tmp_path / "system.txt").write_text("The preset's.")
+    preset = {"ar": {"system_prompt_file": str(tmp_path / "system.txt")}}
+    (tmp_path / "model" / "mine.yaml").write_text(yaml.safe_dump(preset))
+    for typed, text in (((), "The preset's."), (("ar.system_prompt=",), "")):
+        assert job_for(*TEXT, "model=mine", *typed, config_dirs=[tmp_path]).task.system_prompt == text
 
 
 def test_names_and_paths_are_not_retyped():
