@@ -1,7 +1,7 @@
 """Find a stage's devices, and see how much room they have."""
 
-from collections.abc import Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 
 import psutil
 import torch
@@ -33,6 +33,13 @@ def free_memory(device: torch.device) -> int:
     return int(backend.mem_get_info(device)[0])
 
 
+def has_bfloat16(device: torch.device) -> bool:
+    """NVIDIA cards before Ampere only emulate it."""
+    return (
+        device.type != "cuda" or bool(torch.version.hip) or torch.cuda.get_device_capability(device)[0] >= 8
+    )
+
+
 def without_cudnn_attention() -> AbstractContextManager[object]:
     """PyTorch prefers cuDNN's kernel on an H100 or a B200, and it is unfit for decoding.
 
@@ -49,3 +56,23 @@ def is_out_of_memory(error: BaseException) -> bool:
         or any(words in str(error) for words in ("out of memory", "can't allocate memory"))
         or (isinstance(error, RuntimeError) and should_reduce_batch_size(error))
     )
+
+
+@contextmanager
+def weights_must_fit(what: str, advice: str) -> Iterator[None]:
+    """Running out of memory inside this block stops the job with `advice`."""
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, SettingsError) or not is_out_of_memory(error):
+            raise
+        raise SettingsError(f"{what} does not fit in memory. {advice}\n{error}".strip()) from None
+
+
+def require_main_memory(needed: int) -> None:
+    """Linux kills a process that takes too much main memory, so there would be no error to catch."""
+    total = psutil.virtual_memory().total + psutil.swap_memory().total
+    if needed > total:
+        raise MemoryError(
+            f"The weights take {needed / 1e9:.1f} GB, and this machine has {total / 1e9:.1f} GB."
+        )
