@@ -4,8 +4,6 @@ import os
 
 import webencodings
 
-from jobs.reader.formats.locate import open_table
-from jobs.reader.formats.table import SinglePrompt
 from jobs.reader.rows import Source
 from jobs.reader.settings import DataSettings
 from jobs.reader.source import TableSource
@@ -14,7 +12,7 @@ from prompt_utils.errors import SettingsError
 __all__ = ["open_source"]
 
 
-def open_source(data: DataSettings, prompt: str | None, takes_images: bool) -> Source:
+def open_source(data: DataSettings, prompt: str | None, takes_images: bool, draws: bool) -> Source:
     """`prompt` is the only row when there is no `data.path`, and every row's prompt when there is."""
     _check(data, prompt)
     if data.path is None:
@@ -22,12 +20,12 @@ def open_source(data: DataSettings, prompt: str | None, takes_images: bool) -> S
             raise SettingsError("There is nothing to run. Give some text as prompt=, or set data.path.")
         if takes_images:
             raise SettingsError("This modality needs pictures. Set data.path to one, a folder or a table.")
-        return TableSource(SinglePrompt(prompt), data, None, takes_images)
+        return TableSource(data, prompt, takes_images, draws)
     if os.path.isfile(os.path.join(data.path, "run.json")):
         from jobs.reader.earlier import RunSource
 
-        return RunSource(data, prompt, takes_images, open_source)
-    return TableSource(open_table(data, prompt is not None, takes_images), data, prompt, takes_images)
+        return RunSource(data, prompt, takes_images, draws, open_source)
+    return TableSource(data, prompt, takes_images, draws)
 
 
 def _check(data: DataSettings, prompt: str | None) -> None:

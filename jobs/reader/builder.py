@@ -14,7 +14,7 @@ from jobs.reader.cells import (
     require_unicode,
     storable,
 )
-from jobs.reader.columns import PROMPTLESS_INPUTS, Roles, Template
+from jobs.reader.columns import PROMPTLESS_INPUTS, Template, choose_roles
 from jobs.reader.formats.table import Record
 from jobs.reader.images import is_picture_name, pictures_in, without_pictures
 from jobs.reader.limits import MAX_PROMPT_CHARS, MAX_SEED, MAX_SIDE, MAX_STEPS
@@ -29,9 +29,33 @@ _RICH_INPUTS = frozenset(RICH_INPUTS)
 
 class RowBuilder:
     def __init__(
-        self, roles: Roles, data: DataSettings, prompt: str | None, takes_images: bool, is_sheet: bool
+        self,
+        name: str,
+        sample: list[Record],
+        data: DataSettings,
+        prompt: str | None,
+        takes_images: bool,
+        draws: bool,
+        header: list[str] | None = None,
+        is_sheet: bool = False,
     ) -> None:
         """`prompt` is that of every row."""
+        columns = header or list(dict.fromkeys(key for record in sample for key in record.fields))
+        roles = choose_roles(
+            name,
+            columns,
+            data,
+            has_prompt=prompt is not None,
+            takes_images=takes_images,
+            is_nested=lambda path: any(cell(record.fields, path) is not None for record in sample),
+        )
+        is_keyed = sample[0].key is not None and not data.id_column
+        described = {
+            "prompt": roles.prompt or ("(data.template)" if roles.template else "(prompt=)" if prompt else ""),
+            "id": "(name)" if is_keyed else ", ".join(roles.id) or "(row number)",
+            "image": ", ".join(roles.images),
+        }
+        self.columns = {role: name for role, name in described.items() if name} | roles.values
         self.roles, self.data, self.prompt, self.takes_images = roles, data, prompt, takes_images
         # Where a spreadsheet's error would reach the model as text.
         texts = [
@@ -43,7 +67,7 @@ class RowBuilder:
 
     def build(self, index: int, record: Record) -> Row:
         row = Row(index, self._id(index, record), "", without_pictures(record.source), record.place)
-        row.earlier = record.earlier
+        row.earlier, row.file, row.page = record.earlier, record.file, record.page
         try:
             if record.error:
                 raise RowError(record.error)

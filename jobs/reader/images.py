@@ -14,9 +14,12 @@ from urllib.parse import unquote
 
 from PIL import Image, ImageFile, ImageOps, UnidentifiedImageError
 
+from jobs.reader.digest import digest_of
 from jobs.reader.limits import MAX_IMAGE_BYTES, MAX_PIXELS
 from jobs.reader.rows import ImageRef
+from jobs.store.locations import open_store
 from prompt_utils.errors import RowError
+from prompt_utils.redaction import redact_urls
 
 PICTURE_NAME = re.compile(r"\.(avif|bmp|gif|heic|jfif|jp2|jpe?g|p[gp]m|png|tiff?|webp)$", re.IGNORECASE)
 # Pillow knows more, but hands some to other programs.
@@ -40,13 +43,31 @@ class Picture(ABC):
     def problem(self) -> str | None:
         return None
 
+    _digest: str | None = None
+
+    def stamp(self) -> str | None:
+        return None
+
+    def digest(self) -> str:
+        if self._digest is None:
+            self._read()
+        return str(self._digest)
+
+    def _read(self) -> IO[bytes]:
+        if problem := self.problem():
+            raise RowError(problem)
+        with self.open() as file:
+            data = file.read()
+        self._digest = digest_of([data])
+        return io.BytesIO(data)
+
     def load(self) -> Image.Image:
         if problem := self.problem():
             raise RowError(problem)
         # Some model libraries turn this on for the whole process, which fills a cut picture with grey.
         ImageFile.LOAD_TRUNCATED_IMAGES = False
         try:
-            with self.open() as file, Image.open(file, formats=FORMATS) as image:
+            with self._read() as file, Image.open(file, formats=FORMATS) as image:
                 if image.width * image.height > MAX_PIXELS:
                     raise Image.DecompressionBombError
                 ImageOps.exif_transpose(image, in_place=True)
@@ -69,6 +90,10 @@ class FilePicture(Picture):
     def problem(self) -> str | None:
         return None if os.path.isfile(self.name) else f"missing image: {self.name}"
 
+    def stamp(self) -> str | None:
+        stat = open_store("/").stat(os.path.abspath(self.name))
+        return f"{os.path.abspath(self.name)} {stat.identity}" if stat else "missing"
+
     def open(self) -> IO[bytes]:
         return open(self.name, "rb")
 
@@ -86,6 +111,9 @@ class EmbeddedPicture(Picture):
 class UrlPicture(Picture):
     name: str
     allowed: bool
+
+    def stamp(self) -> str | None:
+        return redact_urls(self.name)
 
     def problem(self) -> str | None:
         return None if self.allowed else f"image is a URL: set data.fetch_urls=true to download {self.name}"

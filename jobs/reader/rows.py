@@ -1,6 +1,6 @@
 """What a reader gives to a job."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -9,12 +9,22 @@ from PIL.Image import Image
 from pipelines.contract import Overrides, Thought
 
 
+class InputChanged(Exception):
+    """An input file is no longer what its index describes. The message names it."""
+
+
 class ImageRef(Protocol):
     def load(self) -> Image:
-        """Decode to upright RGB, or raise RowError. Safe to call from any thread."""
+        """Decode to upright RGB, or raise RowError or InputChanged. Safe to call from any thread."""
 
     def problem(self) -> str | None:
-        """What `load` is bound to raise, as far as one can tell without decoding or fetching."""
+        """What `load` is bound to raise, as far as one can tell without decoding or downloading."""
+
+    def digest(self) -> str:
+        """Of the picture's bytes and page. After `load`, of those that it decoded. May raise RowError."""
+
+    def stamp(self) -> str | None:
+        """Cheap, and changes whenever the picture may have. None if it lies inside the indexed file."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,6 +35,7 @@ class EarlierSample:
     images: Sequence[ImageRef] = ()  # What it drew, if the job takes images. Replaces the row's own.
     warnings: Sequence[str] = ()
     error: str | None = None
+    prompt: str | None = None  # Set if it is made from what the sample wrote. Replaces the row's own.
 
 
 @dataclass(slots=True)
@@ -41,22 +52,48 @@ class Row:
     rich_inputs: Mapping[str, Any] = field(default_factory=dict)
     earlier: Sequence[EarlierSample] = ()
     error: str | None = None  # `cause: detail`. A bad row keeps its index and is stored as failed.
+    file: str | None = None  # That it came from, relative to the input's root.
+    page: int | None = None  # From 1.
+
+
+@dataclass(frozen=True)
+class InputFile:
+    """A file of rows. A folder of pictures, a Python list and an earlier run each count as one."""
+
+    name: str  # Relative to the input's root, so it stays the same when the input is moved.
+    stamp: str  # Cheap. Equal stamps mean the same rows, apart from the pictures that they name.
+
+
+@dataclass(frozen=True)
+class FileIndex:
+    """What one pass over a file found. It is plain JSON, and small."""
+
+    name: str
+    stamp: str
+    rows: int
+    size: int  # About how many bytes of text the rows hold, pictures left out.
+    digest: str  # The same for a copy of the file. It covers what the pass read.
+    details: dict[str, Any]  # The format's own, such as where each block of rows starts.
 
 
 class Source(Protocol):
-    """An input that can be read many times. Opening it checks its columns and reads little."""
+    """An input that can be read many times, and pickled. Opening it checks its columns and reads little."""
 
     samples: int  # Per row: 1, except for an earlier run.
     columns: Mapping[str, str]  # What was chosen, by role, for people to read.
+    files: Sequence[InputFile]  # In order of name.
+    passed_over: Sequence[str]  # Files that the path covers and that are not read.
+    names_pictures: bool  # Whether a row's picture may have a stamp.
+    revision: str | None  # The commit of a hub dataset.
 
-    def digest(self) -> str:
-        """Changes when the rows do. It does not depend on where the input or its images lie."""
+    def index(self, file: InputFile, previous: FileIndex | None) -> FileIndex:
+        """Make one pass over a file. Any doubt raises SettingsError. Safe from several threads.
 
-    def count(self) -> int:
-        """The exact number of rows, whatever `data.limit` says, as cheaply as the format allows."""
+        `previous` is the run's older index of that name. A listing keeps its order, and puts new names last.
+        """
 
-    def read(self, spans: Iterable[range]) -> Iterator[Row]:
-        """Yield the rows of ascending spans, passing cheaply over the rest.
+    def read(self, index: FileIndex, rows: range, first: int) -> Iterator[Row]:
+        """Yield these rows of the file, numbered from `first`, reading nothing before their block.
 
-        The next span is pulled only when the row after this span's last is asked for.
+        Raises InputChanged rather than yield a row from other bytes than those indexed.
         """

@@ -1,6 +1,12 @@
 """The `data.*` settings."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from prompt_utils.errors import SettingsError
+
+# Settings that answer a question about how a file is read. Rows are compared one by one on resuming.
+READING = ("comments", "header_line", "format", "ragged_rows", "footer_rows", "later_headers")
 
 
 @dataclass
@@ -26,3 +32,20 @@ class DataSettings:
     guidance_column: str | None = None
     negative_prompt_column: str | None = None
     fetch_urls: bool = False
+    revision: str | None = None  # Of a hub dataset.
+    comments: bool | None = None
+    system_column: str | None = None
+    template_file: str | None = None
+
+
+def with_template_file(data: DataSettings) -> DataSettings:
+    """The same settings, with the file's text as `template`."""
+    if data.template_file is None:
+        return data
+    if data.template is not None:
+        raise SettingsError("data.template and data.template_file each give the template. Keep one of them.")
+    try:
+        text = Path(data.template_file).expanduser().read_text("utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        raise SettingsError(f"Cannot read data.template_file={data.template_file}: {error}") from error
+    return replace(data, template=text.removesuffix("\n"), template_file=None)

@@ -1,16 +1,18 @@
 """The Source over any table."""
 
-from collections.abc import Iterable, Iterator, Mapping
+import os
+from collections.abc import Iterator
 from itertools import islice
+from typing import Any
 
 from jobs.reader.builder import RowBuilder
-from jobs.reader.cells import cell
-from jobs.reader.columns import Roles, choose_roles, listed, match_column, named_columns
-from jobs.reader.formats.table import Record, Table
-from jobs.reader.images import is_picture_name
-from jobs.reader.rows import Row
+from jobs.reader.columns import match_column, named_columns
+from jobs.reader.digest import digest_of
+from jobs.reader.formats.locate import open_table
+from jobs.reader.formats.samples import Folder
+from jobs.reader.formats.table import Chain, Record, SinglePrompt, Table
+from jobs.reader.rows import FileIndex, InputChanged, InputFile, Row
 from jobs.reader.settings import DataSettings
-from pipelines.contract import RICH_INPUTS
 from prompt_utils.errors import SettingsError
 
 SAMPLE_ROWS = 1000
@@ -19,60 +21,55 @@ SAMPLE_CHARS = 4_000_000
 
 class TableSource:
     samples = 1
-    columns: Mapping[str, str]
+    passed_over = ()
+    revision = None
 
-    def __init__(self, table: Table, data: DataSettings, prompt: str | None, takes_images: bool) -> None:
-        self._table = table
-        self._count: int | None = None
+    def __init__(self, data: DataSettings, prompt: str | None, takes_images: bool, draws: bool) -> None:
+        self._arguments = data, prompt, takes_images, draws
+        if data.path is None:
+            table, prompt = SinglePrompt(str(prompt)), None
+        else:
+            table = open_table(data, prompt is not None, takes_images)
         sample = _sample(table)
         columns = _columns(table, sample, named_columns(data))
-        roles = choose_roles(
-            table.name,
-            columns,
-            data,
-            has_prompt=prompt is not None,
-            takes_images=takes_images,
-            is_nested=lambda path: any(cell(record.fields, path) is not None for record in sample),
-        )
-        self._builder = RowBuilder(roles, data, prompt, takes_images, table.is_sheet)
-        self.columns = {**_describe(roles, data, prompt, sample[0]), **table.notes}
-        if takes_images and not roles.images and not set(columns) & set(RICH_INPUTS):
-            if not any(self._builder.build(0, record).images for record in sample):
-                raise SettingsError(
-                    f"This modality needs pictures, and {table.name} has no image column. "
-                    f"Name one with data.image_column. Its columns are: {listed(columns)}."
-                )
-            where = "(name)" if is_picture_name(sample[0].key or "") else "(in the messages)"
-            self.columns = {**self.columns, "image": where}
+        self._builder = RowBuilder(table.name, sample, data, prompt, takes_images, draws, columns)
+        self.columns, self.names_pictures = {**self._builder.columns, **table.notes}, takes_images
+        if isinstance(table, Chain):
+            self._tables = {path.name: table._open(path) for path in table.paths}
+        else:
+            self._tables = {"." if isinstance(table, Folder) else table.name: table}
+        self.files = [InputFile(name, _stamp(table)) for name, table in self._tables.items()]
 
-    def digest(self) -> str:
-        return self._table.digest()
+    def __reduce__(self) -> Any:
+        return TableSource, self._arguments
 
-    def count(self) -> int:
-        if self._count is None:
-            self._count = self._table.count()
-        return self._count
+    def index(self, file: InputFile, previous: FileIndex | None) -> FileIndex:
+        table = self._tables[file.name]
+        if previous and isinstance(table, Folder):
+            old = previous.details["names"]
+            table._names = [name for name in old if name in table._names] + sorted({*table._names} - {*old})
+        sources = [record.source for record in table.records()]
+        details = {"hashes": [digest_of([source])[:8] for source in sources], "names": None}
+        if isinstance(table, Folder):
+            details["names"] = list(table._names)
+        return FileIndex(file.name, file.stamp, len(sources), sum(map(len, sources)), table.digest(), details)
 
-    def read(self, spans: Iterable[range]) -> Iterator[Row]:
-        entries, position = self._table.entries(), 0
-        parse, build = self._table.parse, self._builder.build
-        for span in filter(None, spans):
-            if span.start < position:
-                entries, position = self._table.entries(), 0
-            wanted = islice(entries, span.start - position, span.stop - position)
-            for index, entry in enumerate(wanted, span.start):
-                yield build(index, parse(entry))
-            position = span.stop
+    def read(self, index: FileIndex, rows: range, first: int) -> Iterator[Row]:
+        table = self._tables[index.name]
+        if isinstance(table, Folder):
+            table._names = index.details["names"]
+        records = [table.parse(entry) for entry in islice(table.entries(), rows.start, rows.stop)]
+        hashes = [digest_of([record.source])[:8] for record in records]
+        if hashes != index.details["hashes"][rows.start : rows.stop]:
+            raise InputChanged(f"{index.name} has changed since the job began.")
+        for number, record in enumerate(records, first):
+            record.file = record.file or (index.name if table.paths else None)
+            yield self._builder.build(number, record)
 
 
-def _describe(roles: Roles, data: DataSettings, prompt: str | None, first: Record) -> dict[str, str]:
-    is_keyed = first.key is not None and not data.id_column
-    described = {
-        "prompt": roles.prompt or ("(data.template)" if roles.template else "(prompt=)" if prompt else ""),
-        "id": "(name)" if is_keyed else ", ".join(roles.id) or "(row number)",
-        "image": ", ".join(roles.images),
-    }
-    return {role: name for role, name in described.items() if name} | roles.values
+def _stamp(table: Table) -> str:
+    stats = [f"{path} {os.stat(path).st_size} {os.stat(path).st_ctime_ns}" for path in table.paths]
+    return digest_of(stats) if stats else table.digest()
 
 
 def _sample(table: Table) -> list[Record]:

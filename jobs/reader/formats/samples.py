@@ -79,7 +79,9 @@ class Folder(Table):
             key, pictures = entry, [FilePicture(str(self.root / entry))]
         else:
             key, pictures = os.path.splitext(entry)[0], []
-        return sample_record(key, entry, self.root, pictures, openers, self.encoding)
+        record = sample_record(key, entry, self.root, pictures, openers, self.encoding)
+        record.file = entry
+        return record
 
     def digest(self) -> str:
         def parts() -> Iterator[str]:

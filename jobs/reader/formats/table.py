@@ -23,10 +23,12 @@ class Record:
     fields: Mapping[str, Any]
     source: str
     place: str
-    folder: Path  # Where its relative image paths start.
+    folder: Path = Path()  # Where its relative image paths start.
     key: str | None = None  # An id that the format gives, such as a file's name.
     error: str | None = None
     earlier: Sequence[EarlierSample] = ()
+    file: str | None = None
+    page: int | None = None
 
 
 def bad_record(text: str, place: str, error: str) -> Record:
