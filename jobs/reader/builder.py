@@ -1,7 +1,6 @@
 """Turns a record into the row that a job runs."""
 
-from collections.abc import Mapping
-from pathlib import Path
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from jobs.reader.cells import (
@@ -14,15 +13,18 @@ from jobs.reader.cells import (
     require_unicode,
     storable,
 )
-from jobs.reader.columns import PROMPTLESS_INPUTS, Template, choose_roles
+from jobs.reader.columns import CONVERSATION_NAMES, PROMPTLESS_INPUTS, Template, normalise
 from jobs.reader.formats.table import Record
-from jobs.reader.images import is_picture_name, pictures_in, without_pictures
+from jobs.reader.image_cells import PictureFinder, without_credentials, without_pictures
+from jobs.reader.images import is_picture_name
 from jobs.reader.limits import MAX_PROMPT_CHARS, MAX_SEED, MAX_SIDE, MAX_STEPS
-from jobs.reader.messages import read_conversation
+from jobs.reader.messages import IMAGE_TAG, read_conversation
+from jobs.reader.roles import Columns, choose_roles
 from jobs.reader.rows import ImageRef, Row
 from jobs.reader.settings import DataSettings
 from pipelines.contract import RICH_INPUTS, Overrides
 from prompt_utils.errors import RowError
+from prompt_utils.redaction import redact_urls
 
 _RICH_INPUTS = frozenset(RICH_INPUTS)
 
@@ -31,61 +33,66 @@ class RowBuilder:
     def __init__(
         self,
         name: str,
-        sample: list[Record],
+        sample: Sequence[Record],
         data: DataSettings,
         prompt: str | None,
         takes_images: bool,
         draws: bool,
-        header: list[str] | None = None,
+        *,
+        header: Sequence[str] | None = None,
         is_sheet: bool = False,
+        allowed: Sequence[str] | None = None,
     ) -> None:
-        """`prompt` is that of every row."""
-        columns = header or list(dict.fromkeys(key for record in sample for key in record.fields))
-        roles = choose_roles(
-            name,
-            columns,
-            data,
-            has_prompt=prompt is not None,
-            takes_images=takes_images,
-            is_nested=lambda path: any(cell(record.fields, path) is not None for record in sample),
-        )
-        is_keyed = sample[0].key is not None and not data.id_column
-        described = {
-            "prompt": roles.prompt or ("(data.template)" if roles.template else "(prompt=)" if prompt else ""),
-            "id": "(name)" if is_keyed else ", ".join(roles.id) or "(row number)",
-            "image": ", ".join(roles.images),
-        }
-        self.columns = {role: name for role, name in described.items() if name} | roles.values
-        self.roles, self.data, self.prompt, self.takes_images = roles, data, prompt, takes_images
+        """`prompt` is that of every row, and `allowed` the only folders whose pictures a row may name."""
+        names = header or list(dict.fromkeys(key for record in sample for key in record.fields))
+        columns = Columns(name, names, sample, header is not None)
+        self.roles = roles = choose_roles(columns, data, prompt, takes_images, draws)
+        self.columns = self._describe(columns, prompt is not None)
+        self._prompt, self._takes_images, self._draws = prompt, takes_images, draws
+        self._finder = PictureFinder(data, allowed)
         # Where a spreadsheet's error would reach the model as text.
-        texts = [
-            roles.prompt,
-            roles.values.get("negative_prompt"),
-            *(name for _, name in roles.template or ()),
-        ]
+        texts = [*self.prompt_columns, *roles.system, roles.values.get("negative_prompt")]
         self._formula_columns = [column for column in texts if is_sheet and column is not None]
 
+    @property
+    def prompt_columns(self) -> list[str]:
+        return list(filter(None, [self.roles.prompt, *(name for _, name in self.roles.template or ())]))
+
+    def _describe(self, columns: Columns, has_prompt: bool) -> dict[str, str]:
+        roles = self.roles
+        described = {
+            "prompt": roles.prompt or ("(data.template)" if roles.template else "(prompt=)" * has_prompt),
+            "messages": ", ".join(n for n in roles.messages if n != roles.prompt and columns.has_value(n)),
+            "system": ", ".join(filter(columns.has_value, roles.system)),
+            "id": ", ".join(roles.id) or ("(row number)" if columns.sample[0].key is None else "(name)"),
+            "image": ", ".join(roles.images),
+        }
+        return {role: name for role, name in described.items() if name} | roles.values
+
     def build(self, index: int, record: Record) -> Row:
-        row = Row(index, self._id(index, record), "", without_pictures(record.source), record.place)
+        source = without_credentials(without_pictures(record.source))
+        row = Row(index, self._id(index, record), "", source, record.place)
         row.earlier, row.file, row.page = record.earlier, record.file, record.page
         try:
             if record.error:
                 raise RowError(record.error)
             self._fill(row, record)
         except RowError as error:
-            row.error = storable(str(error))
+            row.error = storable(redact_urls(str(error)))
             row.id, row.prompt = storable(row.id), storable(row.prompt[:MAX_PROMPT_CHARS])
         if not (row.source.isascii() and row.place.isascii()):
             row.source, row.place = storable(row.source), storable(row.place)
+            row.file = row.file and storable(row.file)
         return row
 
     def _id(self, index: int, record: Record) -> str:
-        if record.key is not None and not self.data.id_column:
-            return record.key
-        if len(self.roles.id) == 1:
-            return cell_text(record, self.roles.id[0]) or str(index)
-        parts = [cell_text(record, column) or "" for column in self.roles.id]
-        return "/".join(parts) if any(parts) else str(index)
+        columns = self.roles.id
+        if len(columns) == 1:
+            return redact_urls(cell_text(record, columns[0]) or str(index))
+        if not columns:
+            return str(index) if record.key is None else redact_urls(record.key)
+        parts = [cell_text(record, column) or "" for column in columns]
+        return redact_urls("/".join(parts)) if any(parts) else str(index)
 
     def _fill(self, row: Row, record: Record) -> None:
         fields = record.fields
@@ -94,12 +101,14 @@ class RowBuilder:
             row.rich_inputs = {name: cell_json(fields[name], name) for name in given}
         for name in self._formula_columns:
             require_no_sheet_error(record, name)
-        prompt = self._prompt(record)
+        prompt, system = self._text_or_turns(record), self._system(record)
         if isinstance(prompt, str):
             row.prompt = prompt
-        if self.takes_images:
+        if self._takes_images:
             row.images = self._images(record)
-        text = row.prompt if isinstance(prompt, str) else self._converse(row, record, prompt)
+        if isinstance(prompt, str) and ((system and prompt.strip()) or (row.images and IMAGE_TAG in prompt)):
+            prompt = [{"role": "user", "content": prompt}]
+        text = prompt if isinstance(prompt, str) else self._converse(row, record, prompt, system)
 
         if len(text) > MAX_PROMPT_CHARS:
             raise RowError(
@@ -110,22 +119,28 @@ class RowBuilder:
         if not row.prompt.strip() and self._needs_text(row):
             column = self.roles.prompt
             raise RowError(f"empty prompt: the row has no text in {column!r}" if column else "empty prompt")
-        if self.takes_images and not row.images and not row.rich_inputs:
+        if self._takes_images and not row.images and not row.rich_inputs:
             raise RowError("missing image: the row names none")
         if self.roles.values:
             self._override(row, record)
 
-    def _prompt(self, record: Record) -> str | list[Any]:
-        """Text, or the turns of a conversation."""
-        roles = self.roles
+    def _text_or_turns(self, record: Record) -> str | list[Any]:
+        roles, fields = self.roles, record.fields
         if roles.template is not None:
             return fill_template(roles.template, record)
         if roles.prompt is None:
-            return self.prompt or ""
-        column, value = roles.prompt, cell(record.fields, roles.prompt)
-        if roles.messages and is_blank(value):
-            column, value = roles.messages, cell(record.fields, roles.messages)
-        if column in (roles.messages, "messages") and not is_blank(value):
+            return self._prompt or ""
+        column, value = roles.prompt, cell(fields, roles.prompt)
+        for name in roles.messages:
+            turns = cell(fields, name) if "." in name else fields.get(name)
+            # A text task runs the whole conversation, of which a prompt beside it is only a part.
+            if not is_blank(turns) and (is_blank(value) or (not self._draws and _is_conversation(turns))):
+                column, value = name, turns
+                break
+        is_named_so = column in roles.messages or column in CONVERSATION_NAMES
+        if is_named_so and (
+            _is_conversation(value) or (normalise(column) == "messages" and not is_blank(value))
+        ):
             value = cell_json(value, "messages")
         if isinstance(value, str):
             return value
@@ -135,27 +150,31 @@ class RowBuilder:
             raise RowError(f"malformed prompt: {column!r} holds neither text nor a list of messages")
         return cell_text(record, column) or ""
 
+    def _system(self, record: Record) -> str | None:
+        for name in self.roles.system:
+            if (name in record.fields or "." in name) and not is_blank(text := cell_text(record, name)):
+                return text
+        return None
+
     @staticmethod
     def _needs_text(row: Row) -> bool:
         asks_with_a_picture = row.messages is not None and row.images
         return not (asks_with_a_picture or any(name in row.rich_inputs for name in PROMPTLESS_INPUTS))
 
-    def _converse(self, row: Row, record: Record, turns: list[Any]) -> str:
-        conversation = read_conversation(turns, row.images, lambda value: self._pictures(value, record))
+    def _converse(self, row: Row, record: Record, turns: list[Any], system: str | None) -> str:
+        conversation = read_conversation(
+            turns, system, row.images, lambda value: self._finder.pictures_in(value, record.folder)
+        )
         row.prompt = conversation.prompt
-        if conversation.images and not self.takes_images:
+        if conversation.images and not self._takes_images:
             raise RowError("unexpected image: the messages hold one, so use modality=img2text or img2img")
         row.messages, row.images = conversation.messages, conversation.images
         return conversation.text
 
     def _images(self, record: Record) -> list[ImageRef]:
-        if self.roles.images:
-            return self._pictures([cell(record.fields, column) for column in self.roles.images], record)
-        return self._pictures(record.key, record) if is_picture_name(record.key or "") else []
-
-    def _pictures(self, value: Any, record: Record) -> list[ImageRef]:
-        root = Path(self.data.image_root) if self.data.image_root else record.folder
-        return pictures_in(value, root, self.data.fetch_urls)
+        cells = [cell(record.fields, column) for column in self.roles.images]
+        key = record.key if is_picture_name(record.key or "") else None
+        return self._finder.pictures_in(cells or key, record.folder)
 
     def _override(self, row: Row, record: Record) -> None:
         cells = {role: cell(record.fields, column) for role, column in self.roles.values.items()}
@@ -186,3 +205,9 @@ def fill_template(template: Template, record: Record) -> str:
             raise RowError(f"missing value: data.template needs {column!r}")
         pieces += [text, value]
     return "".join(pieces)
+
+
+def _is_conversation(value: Any) -> bool:
+    if isinstance(value, str):
+        return value.startswith("[") and value[1:20].lstrip().startswith("{")
+    return isinstance(value, list) and bool(value) and isinstance(value[0], dict)

@@ -1,16 +1,21 @@
 """A cell's value as the text or number that its role needs."""
 
+import ast
 import json
 import re
 from collections.abc import Mapping
 from contextlib import suppress
 from decimal import Decimal, InvalidOperation
+from itertools import islice
 from typing import Any
 
 from jobs.reader.formats.table import Record, plain, to_json
-from jobs.reader.formats.text import ENCODING_ADVICE
+from jobs.reader.limits import MAX_LIST_TOKENS
 from prompt_utils.errors import RowError
 
+ENCODING_ADVICE = "Save the file as UTF-8, or name its encoding, as in data.encoding=windows-1252"
+
+_LIST_TOKEN = re.compile(r"""'(?:[^'\\]++|\\.)*+'?|"(?:[^"\\]++|\\.)*+"?|[^\s'"]""", re.DOTALL)
 _SURROGATE = re.compile("[\ud800-\udfff]")
 # What a spreadsheet shows for a formula that failed: in English, then in German, French and Spanish.
 _SHEET_ERROR = re.compile(
@@ -59,7 +64,19 @@ def cell_json(value: Any, column: str) -> Any:
     try:
         return json.loads(value) if isinstance(value, str) else value
     except (ValueError, RecursionError) as error:
+        if isinstance(listed := list_in(value.strip()), list):
+            return plain(listed)
         raise RowError(f"malformed {column}: the cell is text, but not JSON") from error
+
+
+def list_in(text: str) -> Any:
+    """A spreadsheet holds a list as the text that JSON or Python gives it. Other text stays as it is."""
+    if text.startswith("[") and text.endswith("]"):
+        if next(islice(_LIST_TOKEN.finditer(text), MAX_LIST_TOKENS, None), None):
+            raise RowError(f"list too long: the limit is {MAX_LIST_TOKENS:,} strings and signs in a cell")
+        with suppress(ValueError, TypeError, SyntaxError, MemoryError, RecursionError):
+            return ast.literal_eval(text)
+    return text
 
 
 def number(value: Any, role: str, low: int, high: int, *, whole: bool = True) -> Decimal:

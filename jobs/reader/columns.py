@@ -1,8 +1,7 @@
-"""Which column plays which role."""
+"""The names of columns: those that we know, and those that the settings give."""
 
 import re
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from string import Formatter
 
 from jobs.reader.settings import DataSettings
@@ -16,13 +15,18 @@ PROMPT_NAMES = (
     r"|prompts?_(text|en|cn|zh|ja|jp|ko|de|fr|es|it|pt|ru)",
 )
 ID_NAMES = ("id", "prompt_id", "question_id", "custom_id")
+# These may as well be cells of a row, so they do not mark a header.
+LESSER_ID_NAMES = ("uid", "key", "index")
+SYSTEM_NAMES = ("system", "system_prompt")
 IMAGE_NAMES = (
     r"images?",
     r"(input|source|src|original)_(image|img)s?|(image|img)_(path|file|name|url)s?|img|file_?name",
 )
+CONVERSATION_NAMES = ("messages", "conversations", "conversation")
 BATCH_MESSAGES = "body.messages"  # Where an OpenAI batch request keeps its conversation.
 VALUE_ROLES = ("seed", "width", "height", "steps", "guidance", "negative_prompt")
 PROMPTLESS_INPUTS = ("prompt_token_ids", "prompt_embeds")
+NO_COLUMN = "none"
 LONGEST_KNOWN_NAME = 100
 
 _PROMPT_NAME = re.compile(PROMPT_NAMES[0])
@@ -31,16 +35,6 @@ _KNOWN_NAME = re.compile("|".join((*PROMPT_NAMES, *ID_NAMES, *IMAGE_NAMES)))
 _SEPARATORS = re.compile(r"[\s_-]+")
 
 Template = Sequence[tuple[str, str | None]]  # Pairs of literal text and the column that follows it.
-
-
-@dataclass(frozen=True)
-class Roles:
-    prompt: str | None  # A column, which may hold text or messages.
-    template: Template | None
-    messages: str | None  # For the rows that have no prompt, in a file that mixes both.
-    id: Sequence[str]
-    images: Sequence[str]
-    values: dict[str, str]  # By VALUE_ROLES.
 
 
 def normalise(name: str) -> str:
@@ -78,6 +72,7 @@ def prompt_positions(columns: Sequence[str], data: DataSettings) -> set[int]:
 def named_columns(data: DataSettings) -> list[str]:
     """Every column that the settings name."""
     names = [data.prompt_column, *(data.id_column or ()), *(data.image_column or ())]
+    names += [None if data.system_column == NO_COLUMN else data.system_column]
     names += [getattr(data, f"{role}_column") for role in VALUE_ROLES]
     names += [name for _, name in parse_template(data.template or "")]
     return [name for name in names if name is not None]
@@ -104,64 +99,6 @@ def match_column(name: str, columns: Sequence[str]) -> str | None:
     if name.isdecimal() and int(name) < len(columns):
         return columns[int(name)]
     return None
-
-
-def choose_roles(
-    input_name: str,
-    columns: Sequence[str],
-    data: DataSettings,
-    *,
-    has_prompt: bool,
-    takes_images: bool,
-    is_nested: Callable[[str], bool],
-) -> Roles:
-    """`has_prompt` says that `prompt=` supplies it, and `is_nested` whether a row has a dotted path."""
-    listing = f"Its columns are: {listed(columns)}."
-
-    def named(setting: str, name: str) -> str:
-        column = match_column(name, columns) or (name if is_nested(name) else None)
-        if column is None:
-            raise SettingsError(f"data.{setting} names {name!r}, which {input_name} lacks. {listing}")
-        return column
-
-    def found(setting: str, patterns: Iterable[str], advice: str = "") -> str | None:
-        for pattern in patterns:
-            matches = [column for column in columns if re.fullmatch(pattern, normalise(column))]
-            if len(matches) > 1:
-                raise SettingsError(
-                    f"{input_name} has several columns that could be the {setting}: {listed(matches)}. "
-                    f"Choose with data.{setting}_column{advice}. {listing}"
-                )
-            if matches:
-                return matches[0]
-        return None
-
-    prompt = template = messages = None
-    if data.template is not None:
-        template = [(text, name and named("template", name)) for text, name in parse_template(data.template)]
-    elif data.prompt_column is not None:
-        prompt = named("prompt_column", data.prompt_column)
-    elif not has_prompt:
-        prompt = found("prompt", PROMPT_NAMES, ", or combine them with data.template")
-        messages = BATCH_MESSAGES if is_nested(BATCH_MESSAGES) else found("prompt", ["messages"])
-        prompt = prompt or messages
-        if prompt is None and not set(columns) & set(PROMPTLESS_INPUTS):
-            raise SettingsError(
-                f"{input_name} has no prompt column. Name one with data.prompt_column, build one with "
-                f"data.template, or give every row the same with prompt=. {listing}"
-            )
-
-    ids = [named("id_column", name) for name in data.id_column or ()]
-    if not ids and (best := found("id", ID_NAMES)):
-        ids = [best]
-    images = [named("image_column", name) for name in data.image_column or ()]
-    if takes_images and not images:
-        numbered = [column for column in columns if re.fullmatch(r"image_?\d+", normalise(column))]
-        best = found("image", IMAGE_NAMES)
-        images = [best] if best else numbered
-    asked = {role: getattr(data, f"{role}_column") for role in VALUE_ROLES}
-    values = {role: named(f"{role}_column", name) for role, name in asked.items() if name is not None}
-    return Roles(prompt, template, messages, ids, images if takes_images else [], values)
 
 
 def listed(columns: Sequence[str]) -> str:

@@ -1,73 +1,80 @@
-"""Input pictures: where a cell says that one is, and how it becomes upright RGB."""
+"""Input pictures, and how their bytes become upright RGB."""
 
-import ast
 import base64
 import io
-import os
 import re
 from abc import ABC, abstractmethod
 from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
-from typing import IO, Any
-from urllib.parse import unquote
+from functools import lru_cache
 
-from PIL import Image, ImageFile, ImageOps, UnidentifiedImageError
+from PIL import Image, ImageFile, ImageOps, PngImagePlugin, UnidentifiedImageError
 
 from jobs.reader.digest import digest_of
-from jobs.reader.limits import MAX_IMAGE_BYTES, MAX_PIXELS
-from jobs.reader.rows import ImageRef
-from jobs.store.locations import open_store
+from jobs.reader.fetch import download
+from jobs.reader.files import File
+from jobs.reader.limits import MAX_IMAGE_FILE_BYTES, MAX_PIXELS
+from jobs.reader.pages import count_pages, is_pdf, open_page
 from prompt_utils.errors import RowError
 from prompt_utils.redaction import redact_urls
 
-PICTURE_NAME = re.compile(r"\.(avif|bmp|gif|heic|jfif|jp2|jpe?g|p[gp]m|png|tiff?|webp)$", re.IGNORECASE)
+_PICTURE_NAME = re.compile(r"\.(avif|bmp|gif|heic|jfif|jp2|jpe?g|p[gp]m|png|tiff?|webp)$", re.IGNORECASE)
 # Pillow knows more, but hands some to other programs.
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "JPEG2000", "PPM")
-FETCH_TIMEOUT_S = 30
 
-# A data URL, or the first bytes of a JPEG, PNG, WebP or GIF in bare base64.
-_BASE64_START = r"data:image\\?/[\w.+-]+;base64,|(?=\\?/9j\\?/|iVBORw0KGgo|UklGR|R0lGOD)"
-_BASE64 = re.compile(rf"(?:{_BASE64_START})(?=[A-Za-z0-9+/\s]{{32}})")
-_BASE64_IN_JSON = re.compile(rf"""(?<=["'])(?:{_BASE64_START})(?:[A-Za-z0-9+/=]|\\[/n]){{32,}}+""")
+# A generated PNG may carry its whole workflow. Pillow's limit on all of a picture's text still holds.
+PngImagePlugin.MAX_TEXT_CHUNK = max(PngImagePlugin.MAX_TEXT_CHUNK, PngImagePlugin.MAX_TEXT_MEMORY)
+
+
+def is_picture_name(name: str) -> bool:
+    return bool(_PICTURE_NAME.search(name))
+
+
+def is_picture_or_pdf(name: str) -> bool:
+    return is_picture_name(name) or name.lower().endswith(".pdf")
 
 
 class Picture(ABC):
     """An ImageRef whose bytes are somewhere."""
 
-    name: str
+    page: int | None = None
+    _digest: str | None = None
+
+    @property
+    @abstractmethod
+    def name(self) -> str:
+        """For errors."""
 
     @abstractmethod
-    def open(self) -> IO[bytes]: ...
+    def read(self) -> bytes: ...
 
     def problem(self) -> str | None:
         return None
-
-    _digest: str | None = None
 
     def stamp(self) -> str | None:
         return None
 
     def digest(self) -> str:
         if self._digest is None:
-            self._read()
+            self._bytes()
         return str(self._digest)
 
-    def _read(self) -> IO[bytes]:
-        if problem := self.problem():
-            raise RowError(problem)
-        with self.open() as file:
-            data = file.read()
-        self._digest = digest_of([data])
-        return io.BytesIO(data)
+    def count_pages(self) -> int | None:
+        """None for a plain picture, and for one that cannot be read, whose row fails when it is loaded."""
+        try:
+            return count_pages(self._bytes())
+        except RowError:
+            return None
 
     def load(self) -> Image.Image:
-        if problem := self.problem():
-            raise RowError(problem)
+        data = self._bytes()
         # Some model libraries turn this on for the whole process, which fills a cut picture with grey.
         ImageFile.LOAD_TRUNCATED_IMAGES = False
         try:
-            with self._read() as file, Image.open(file, formats=FORMATS) as image:
+            if self.page is None and (pages := count_pages(data) or 1) > 1:
+                raise RowError(f"several pages: {self.name} has {pages}. Name one, as in NAME#page=1")
+            is_paged = self.page or is_pdf(data)
+            with open_page(data, self.page or 1) if is_paged else _open(data) as image:
                 if image.width * image.height > MAX_PIXELS:
                     raise Image.DecompressionBombError
                 ImageOps.exif_transpose(image, in_place=True)
@@ -78,102 +85,99 @@ class Picture(ABC):
             raise RowError(f"image too large: {self.name} has over {MAX_PIXELS:,} pixels") from error
         except UnidentifiedImageError as error:
             raise RowError(f"unreadable image: {self.name} is not a picture in a known format") from error
-        except Exception as error:  # Pillow's decoders raise many types on damaged files.
+        except Exception as error:  # The decoders raise many types on damaged files.
             cause = "truncated image" if "truncated" in str(error).lower() else "unreadable image"
             raise RowError(f"{cause}: {self.name}: {error}") from error
+
+    def _bytes(self) -> bytes:
+        try:
+            data = self.read()
+        except RowError:
+            raise
+        except (OSError, ValueError) as error:
+            raise RowError(self.problem() or f"unreadable image: {self.name}: {error}") from error
+        self._digest = digest_of([data, str(self.page)] if self.page else [data])
+        return data
 
 
 @dataclass
 class FilePicture(Picture):
-    name: str
+    file: File
+    page: int | None = None
+
+    @property
+    def name(self) -> str:
+        return self.file.location
 
     def problem(self) -> str | None:
-        return None if os.path.isfile(self.name) else f"missing image: {self.name}"
+        return None if self._identity() else f"missing image: {self.name}"
 
-    def stamp(self) -> str | None:
-        stat = open_store("/").stat(os.path.abspath(self.name))
-        return f"{os.path.abspath(self.name)} {stat.identity}" if stat else "missing"
+    def stamp(self) -> str:
+        return f"{self.name} {self.page or ''} {identity}" if (identity := self._identity()) else "missing"
 
-    def open(self) -> IO[bytes]:
-        return open(self.name, "rb")
+    def read(self) -> bytes:
+        if self.page:
+            return _read_document(self.file, self._identity())
+        if self.file.root.local_path and (problem := self.problem()):  # Opening a pipe would wait for ever.
+            raise RowError(problem)
+        return _read_file(self.file)
+
+    def _identity(self) -> str | None:
+        with suppress(OSError, ValueError):
+            return stat.identity if (stat := self.file.root.stat(self.file.name)) else None
+        return None
+
+
+def _read_file(file: File) -> bytes:
+    stream, stat = file.root.open(file.name)
+    with stream:
+        if stat.size > MAX_IMAGE_FILE_BYTES:
+            raise RowError(f"image too large: {file.location} has over {MAX_IMAGE_FILE_BYTES:,} bytes")
+        return stream.read()
+
+
+@lru_cache(maxsize=1)
+def _read_document(file: File, _identity: str | None) -> bytes:
+    """Once for all its pages."""
+    return _read_file(file)
 
 
 @dataclass
 class EmbeddedPicture(Picture):
     data: bytes | str  # Text is base64.
-    name: str = "the embedded picture"
 
-    def open(self) -> IO[bytes]:
-        return io.BytesIO(base64.b64decode(self.data + "==") if isinstance(self.data, str) else self.data)
+    @property
+    def name(self) -> str:
+        return "the embedded picture"
+
+    def read(self) -> bytes:
+        return base64.b64decode(self.data + "==") if isinstance(self.data, str) else self.data
 
 
 @dataclass
 class UrlPicture(Picture):
-    name: str
+    url: str
     allowed: bool
+    page: int | None = None
 
-    def stamp(self) -> str | None:
-        return redact_urls(self.name)
+    @property
+    def name(self) -> str:
+        return redact_urls(self.url)
 
     def problem(self) -> str | None:
         return None if self.allowed else f"image is a URL: set data.fetch_urls=true to download {self.name}"
 
-    def open(self) -> IO[bytes]:
-        from http.client import HTTPException
-        from urllib.request import urlopen
+    def stamp(self) -> str:
+        return self.name
 
-        try:
-            with urlopen(self.name, timeout=FETCH_TIMEOUT_S) as response:
-                data = response.read(MAX_IMAGE_BYTES + 1)
-        except (OSError, ValueError, HTTPException) as error:
-            raise RowError(f"image not fetched: {self.name}: {error}") from error
-        if len(data) > MAX_IMAGE_BYTES:
-            raise RowError(f"image too large: {self.name} has over {MAX_IMAGE_BYTES:,} bytes")
-        return io.BytesIO(data)
+    def read(self) -> bytes:
+        if problem := self.problem():
+            raise RowError(problem)
+        return download(self.url)
 
 
-def pictures_in(value: Any, root: Path, fetch_urls: bool) -> list[ImageRef]:
-    """The pictures that a cell holds or names. Nothing is read."""
-    if isinstance(value, str):
-        value = list_in(value.strip())
-    if value is None or value == "":
-        return []
-    if isinstance(value, list):
-        return [picture for item in value for picture in pictures_in(item, root, fetch_urls)]
-    if isinstance(value, dict):  # A datasets.Image, or OpenAI's image_url.
-        return pictures_in(value.get("bytes") or value.get("path") or value.get("url"), root, fetch_urls)
-    if isinstance(value, Picture):
-        return [value]
-    if isinstance(value, bytes):
-        return [EmbeddedPicture(value)]
-    if not isinstance(value, str):
-        raise RowError(f"unreadable image: {value!r} is not a path, a URL or a picture's bytes")
-    if start := _BASE64.match(value):
-        return [EmbeddedPicture(value[start.end() :])]
-    if value.lower().startswith(("http://", "https://")):
-        return [UrlPicture(value, fetch_urls)]
-    if value.startswith("file:///"):
-        value = unquote(value.removeprefix("file://"))
-    return [FilePicture(os.path.join(root, os.path.expanduser(value)))]
-
-
-def is_picture_name(name: str) -> bool:
-    return bool(PICTURE_NAME.search(name))
-
-
-def without_pictures(source: str) -> str:
-    """A row's JSON with its base64 pictures emptied."""
-    if ";base64," in source or "9j" in source or "iVBOR" in source or "UklGR" in source or "R0lG" in source:
-        return _BASE64_IN_JSON.sub("", source)
-    return source
-
-
-def list_in(cell: str) -> Any:
-    """A spreadsheet holds a list as the text that JSON or Python gives it."""
-    if cell.startswith("[") and cell.endswith("]"):
-        with suppress(ValueError, TypeError, SyntaxError, MemoryError, RecursionError):
-            return ast.literal_eval(cell)
-    return cell
+def _open(data: bytes) -> Image.Image:
+    return Image.open(io.BytesIO(data), formats=FORMATS)
 
 
 def _as_seen(image: Image.Image) -> Image.Image:

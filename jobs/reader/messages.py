@@ -1,5 +1,6 @@
 """Conversations, from the shapes that chat datasets and the OpenAI API use to the engines' one."""
 
+import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -7,15 +8,24 @@ from typing import Any
 from jobs.reader.rows import ImageRef
 from prompt_utils.errors import RowError
 
-ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
+ROLES = {
+    **dict.fromkeys(("system", "developer"), "system"),
+    **dict.fromkeys(("user", "human"), "user"),
+    **dict.fromkeys(("assistant", "gpt", "chatgpt", "bing", "bard", "model"), "assistant"),
+}
 TEXT_PARTS = ("text", "input_text", "output_text")
 IMAGE_PARTS = ("image", "image_url", "input_image")
-IMAGE_KEYS = ("image_url", "image", "url", "path")
+IMAGE_KEYS = ("image_url", "image", "url", "path", "value")
+IMAGE_TAG = "<image>"
+# The line break beside a tag only sets it apart from the text.
+_TAG = re.compile(rf"{IMAGE_TAG}\n|\n{IMAGE_TAG}$|{IMAGE_TAG}")
+
+Turn = dict[str, Any]
 
 
 @dataclass(frozen=True)
 class Conversation:
-    messages: list[dict[str, Any]]
+    messages: list[Turn]
     images: list[ImageRef]
 
     @property
@@ -28,56 +38,92 @@ class Conversation:
 
 
 def read_conversation(
-    turns: list[Any], row_images: Sequence[ImageRef], pictures: Callable[[Any], list[ImageRef]]
+    turns: list[Any],
+    system: str | None,
+    row_images: Sequence[ImageRef],
+    find: Callable[[Any], list[ImageRef]],
 ) -> Conversation:
-    """Image parts that name no picture take the row's own, which otherwise open the last user turn."""
-    if not all(isinstance(turn, dict) and "role" in turn for turn in turns):
+    """Tags, and image parts that name no picture, take the row's own. Any left open the last user turn."""
+    if not all(isinstance(turn, dict) and ("role" in turn or "from" in turn) for turn in turns):
         raise RowError("malformed prompt: a list must hold messages, each with a role and content")
     turns = list(turns)
     # A dataset's closing assistant turn is the reference answer, which the model must not see.
-    while turns and turns[-1]["role"] == "assistant":
+    while turns and _role(turns[-1]) == "assistant":
         turns.pop()
-    if not turns or turns[-1]["role"] != "user":
+    if not turns or _role(turns[-1]) != "user":
         raise RowError("malformed messages: there is no user turn to answer")
 
-    spare = list(row_images)
-    messages = [_message(turn, spare, pictures) for turn in turns]
-    if spare:
+    reader = _TurnReader(list(row_images), find, reads_tags=bool(row_images))
+    messages = [reader.message(turn) for turn in turns]
+    if system and not (messages[0]["role"] == "system" and system in _texts(messages[0])):
+        messages.insert(0, {"role": "system", "content": system})
+    if reader.spare:
         last = messages[-1]
-        last["content"] = [{"type": "image", "picture": image} for image in spare] + _parts(last)
+        last["content"] = [{"type": "image", "picture": image} for image in reader.spare] + _parts(last)
     parts = (part for message in messages for part in _parts(message))
     return Conversation(messages, [part.pop("picture") for part in parts if part["type"] == "image"])
 
 
-def _message(
-    turn: dict[str, Any], spare: list[ImageRef], pictures: Callable[[Any], list[ImageRef]]
-) -> dict[str, Any]:
-    role, content = ROLES.get(str(turn["role"])), turn.get("content")
-    if role is None:
-        raise RowError(f"malformed messages: the role {turn['role']!r} is not one of {', '.join(ROLES)}")
-    if isinstance(content, list):
-        content = [_part(part, spare, pictures) for part in content]
-    elif not isinstance(content, str):
-        raise RowError(f"malformed messages: a {role} turn has no content")
-    return {"role": role, "content": content}
+@dataclass
+class _TurnReader:
+    spare: list[ImageRef]
+    find: Callable[[Any], list[ImageRef]]
+    reads_tags: bool  # In a row with no pictures, a tag is text.
+
+    def message(self, turn: Turn) -> Turn:
+        role, content = _role(turn), _either(turn, "content", "value")
+        if role is None:
+            name = _either(turn, "role", "from")
+            raise RowError(f"malformed messages: the role {name!r} is not system, user or assistant")
+        if turn.get("tool_calls"):
+            raise RowError("unsupported input: a turn has tool_calls, which the model would not see")
+        if isinstance(content, list):
+            content = [piece for part in content for piece in self._part(part)]
+        elif not isinstance(content, str):
+            raise RowError(f"malformed messages: a {role} turn has no content")
+        elif self.reads_tags and IMAGE_TAG in content:
+            content = self._tagged(content)
+        return {"role": role, "content": content}
+
+    def _part(self, part: Any) -> list[Turn]:
+        kind = part.get("type") if isinstance(part, dict) else type(part).__name__
+        if kind in TEXT_PARTS and isinstance(text := _either(part, "text", "value"), str):
+            return self._tagged(text) if self.reads_tags and IMAGE_TAG in text else [_text_part(text)]
+        if kind not in IMAGE_PARTS:
+            raise RowError(f"malformed messages: a part of type {kind!r} holds neither text nor an image")
+        return [_image_part(self.find([part.get(key) for key in IMAGE_KEYS]) or self.spare)]
+
+    def _tagged(self, text: str) -> list[Turn]:
+        first, *others = _TAG.split(text)
+        parts = [_text_part(first)]
+        for piece in others:
+            parts += [_image_part(self.spare), _text_part(piece)]
+        return [part for part in parts if part.get("text") != ""]
 
 
-def _part(part: Any, spare: list[ImageRef], pictures: Callable[[Any], list[ImageRef]]) -> dict[str, Any]:
-    kind = part.get("type") if isinstance(part, dict) else type(part).__name__
-    if kind in TEXT_PARTS and isinstance(part.get("text"), str):
-        return {"type": "text", "text": part["text"]}
-    if kind not in IMAGE_PARTS:
-        raise RowError(f"malformed messages: a part of type {kind!r} holds neither text nor an image")
-    found = pictures([part.get(key) for key in IMAGE_KEYS]) or spare
-    if not found:
-        raise RowError("missing image: the messages have more image parts than the row has images")
-    return {"type": "image", "picture": found.pop(0)}
+def _either(mapping: Turn, usual: str, other: str) -> Any:
+    """ShareGPT has `from` and `value`. In Parquet, a row may have both pairs, with one of them null."""
+    return mapping[usual] if mapping.get(usual) is not None else mapping.get(other)
 
 
-def _parts(message: dict[str, Any]) -> list[dict[str, Any]]:
+def _role(turn: Turn) -> str | None:
+    return ROLES.get(str(_either(turn, "role", "from")).lower())
+
+
+def _text_part(text: str) -> Turn:
+    return {"type": "text", "text": text}
+
+
+def _image_part(pictures: list[ImageRef]) -> Turn:
+    if not pictures:
+        raise RowError("missing image: the row has more image parts or <image> tags than images")
+    return {"type": "image", "picture": pictures.pop(0)}
+
+
+def _parts(message: Turn) -> list[Turn]:
     content = message["content"]
-    return [{"type": "text", "text": content}] if isinstance(content, str) else content
+    return [_text_part(content)] if isinstance(content, str) else content
 
 
-def _texts(message: dict[str, Any]) -> Iterator[str]:
+def _texts(message: Turn) -> Iterator[str]:
     return (part["text"] for part in _parts(message) if part["type"] == "text")

@@ -62,6 +62,7 @@ class InputFile:
 
     name: str  # Relative to the input's root, so it stays the same when the input is moved.
     stamp: str  # Cheap. Equal stamps mean the same rows, apart from the pictures that they name.
+    size: int = 0  # About how many bytes indexing it will cover.
 
 
 @dataclass(frozen=True)

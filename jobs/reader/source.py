@@ -1,103 +1,222 @@
-"""The Source over any table."""
+"""The Source over any files, and over `prompt=` alone."""
 
-import os
-from collections.abc import Iterator
-from itertools import islice
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from itertools import chain, islice
 from typing import Any
 
+from jobs.reader import links
 from jobs.reader.builder import RowBuilder
-from jobs.reader.columns import match_column, named_columns
+from jobs.reader.cells import cell
+from jobs.reader.columns import listed, match_column, named_columns
+from jobs.reader.cursor import Cursor
 from jobs.reader.digest import digest_of
-from jobs.reader.formats.locate import open_table
-from jobs.reader.formats.samples import Folder
-from jobs.reader.formats.table import Chain, Record, SinglePrompt, Table
+from jobs.reader.files import File
+from jobs.reader.formats.choose import choose_format, table_class
+from jobs.reader.formats.listing import Listing
+from jobs.reader.formats.table import (
+    Details,
+    NoRows,
+    Options,
+    Record,
+    Table,
+    to_json,
+    unreadable_as_settings_error,
+)
+from jobs.reader.formats.tar import TarPicture
+from jobs.reader.images import FilePicture, is_picture_name, is_picture_or_pdf
+from jobs.reader.locate import Input
 from jobs.reader.rows import FileIndex, InputChanged, InputFile, Row
 from jobs.reader.settings import DataSettings
+from jobs.reader.unused import UnusedInput
+from pipelines.contract import RICH_INPUTS
 from prompt_utils.errors import SettingsError
 
 SAMPLE_ROWS = 1000
 SAMPLE_CHARS = 4_000_000
+SAMPLE_FILES = 100  # Of rows that each cost a request to read.
+_PICTURE_CHARS = 100_000  # What a row counts as if it may hold a picture, which its source does not show.
 
 
-class TableSource:
+class FileSource:
     samples = 1
-    passed_over = ()
-    revision = None
+    columns: Mapping[str, str]
+    passed_over: Sequence[str]
 
-    def __init__(self, data: DataSettings, prompt: str | None, takes_images: bool, draws: bool) -> None:
-        self._arguments = data, prompt, takes_images, draws
-        if data.path is None:
-            table, prompt = SinglePrompt(str(prompt)), None
-        else:
-            table = open_table(data, prompt is not None, takes_images)
-        sample = _sample(table)
-        columns = _columns(table, sample, named_columns(data))
-        self._builder = RowBuilder(table.name, sample, data, prompt, takes_images, draws, columns)
-        self.columns, self.names_pictures = {**self._builder.columns, **table.notes}, takes_images
-        if isinstance(table, Chain):
-            self._tables = {path.name: table._open(path) for path in table.paths}
-        else:
-            self._tables = {"." if isinstance(table, Folder) else table.name: table}
-        self.files = [InputFile(name, _stamp(table)) for name, table in self._tables.items()]
+    def __init__(
+        self, found: Input, data: DataSettings, prompt: str | None, takes_images: bool, draws: bool
+    ) -> None:
+        self._input, self.files, self.revision = found, found.files, found.revision
+        self._options = Options(found.data, takes_images, is_hub_dataset=found.repository is not None)
+        self._cursors: dict[str, tuple[FileIndex, Cursor]] = {}
+        table, sample = self._sample()
+        if table.header is None:
+            sample += _rows_with_named_keys(table, sample, named_columns(data))
+        self._builder = builder = RowBuilder(
+            table.name,
+            sample,
+            data,
+            prompt,
+            takes_images,
+            draws,
+            header=table.header,
+            is_sheet=table.is_sheet,
+            allowed=found.allowed,
+        )
+        self._needed = [name for name in builder.prompt_columns if name in (table.header or ())]
+        self.columns = builder.columns | dict(table.notes)
+        self.columns |= {"files": str(len(self.files))} if len(self.files) > 1 else {}
+        is_chosen_for_user = prompt is None and data.prompt_column is None and data.template is None
+        self._watch = UnusedInput(builder.roles) if is_chosen_for_user and not draws else None
+        for record in sample if self._watch else ():
+            self._watch.check(record)  # type: ignore[union-attr]
+        self.names_pictures, self.passed_over = takes_images, found.selection.passed_over
+        if takes_images:
+            self._find_pictures(table, sample)
 
-    def __reduce__(self) -> Any:
-        return TableSource, self._arguments
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_cursors": {}}
 
     def index(self, file: InputFile, previous: FileIndex | None) -> FileIndex:
-        table = self._tables[file.name]
-        if previous and isinstance(table, Folder):
-            old = previous.details["names"]
-            table._names = [name for name in old if name in table._names] + sorted({*table._names} - {*old})
-        sources = [record.source for record in table.records()]
-        details = {"hashes": [digest_of([source])[:8] for source in sources], "names": None}
-        if isinstance(table, Folder):
-            details["names"] = list(table._names)
-        return FileIndex(file.name, file.stamp, len(sources), sum(map(len, sources)), table.digest(), details)
+        with unreadable_as_settings_error(file.name, OSError):
+            try:
+                kind, table = self._open(file.name, replace(self._options, watch=self._watch))
+            except NoRows:
+                return FileIndex(file.name, file.stamp, 0, 0, digest_of([]), {"counts": []})
+            if table.header and (lacking := [name for name in self._needed if name not in table.header]):
+                raise SettingsError(
+                    f"{file.name} lacks the column {lacking[0]!r}, which the first file has. Rename it, "
+                    f"or run that file by itself. Its columns are: {listed(table.header)}."
+                )
+            size, digest, details = table.scan(previous and previous.details)
+            details |= {"format": kind, "layout": table.layout}
+            details |= self._second_pass(table, details)
+        spans = details.get("spans")
+        rows = sum(details["counts"] if spans is None else (stop - start for start, stop in spans))
+        return FileIndex(file.name, file.stamp, rows, size, digest_of([digest, str(spans)]), details)
 
     def read(self, index: FileIndex, rows: range, first: int) -> Iterator[Row]:
-        table = self._tables[index.name]
-        if isinstance(table, Folder):
-            table._names = index.details["names"]
-        records = [table.parse(entry) for entry in islice(table.entries(), rows.start, rows.stop)]
-        hashes = [digest_of([record.source])[:8] for record in records]
-        if hashes != index.details["hashes"][rows.start : rows.stop]:
-            raise InputChanged(f"{index.name} has changed since the job began.")
+        if not (rows := range(rows.start, min(rows.stop, index.rows))):
+            return
+        details, build = index.details, self._builder.build
+        spans = links.spans_of(rows, details["spans"]) if "spans" in details else [rows]
+        records = chain.from_iterable(map(self._cursor(index, "rows").records, spans))
         for number, record in enumerate(records, first):
-            record.file = record.file or (index.name if table.paths else None)
-            yield self._builder.build(number, record)
+            if shared := details.get("shared"):
+                column, owners = self._builder.roles.images[0], self._cursor(index, "pictures")
+                record = links.with_shared_picture(record, column, shared, owners)
+            record.file = record.file or index.name
+            yield build(number, record)
+
+    def _open(self, name: str, options: Options, details: Details | None = None) -> tuple[str, Table]:
+        file = File(self._input.root, name)
+        if names := self._input.selection.listing:
+            return "files", Listing(file, options, names)
+        kind = details["format"] if details else choose_format(file, options.data)
+        table = table_class(kind)(file, options, details["layout"] if details else None)
+        table.folder = self._input.repository or table.folder
+        return kind, table
+
+    def _cursor(self, index: FileIndex, purpose: str) -> Cursor:
+        known, cursor = self._cursors.get(purpose, (None, None))
+        if cursor is None or (known is not index and known != index):
+            cursor = Cursor(self._open(index.name, self._options, index.details)[1], index.details)
+            self._cursors[purpose] = index, cursor
+        return cursor
+
+    def _sample(self) -> tuple[Table, list[Record]]:
+        """The first file that has rows, and its first well-formed ones, from which columns are chosen."""
+        for file in self.files:
+            with suppress(NoRows):
+                kind, table = self._open(file.name, self._options)
+                is_costly = kind in ("files", "webdataset") and not self._input.root.local_path
+                if sample := _first_records(table, SAMPLE_FILES if is_costly else SAMPLE_ROWS):
+                    return table, sample
+                table.scan(None)  # Its only lines may be in doubt.
+        raise SettingsError(
+            f"{self.files[0].name if len(self.files) == 1 else self._input.root} has no rows."
+        )
+
+    def _find_pictures(self, table: Table, sample: list[Record]) -> None:
+        names = table.header or list(dict.fromkeys(key for record in sample for key in record.fields))
+        pictures = next(filter(None, (self._builder.build(0, record).images for record in sample)), [])
+        if not self._builder.roles.images and not set(names) & set(RICH_INPUTS):
+            if not pictures:
+                raise SettingsError(
+                    f"This modality needs pictures, and {table.name} has no image column. "
+                    f"Name one with data.image_column. Its columns are: {listed(names)}."
+                )
+            where = "(name)" if is_picture_name(sample[0].key or "") else "(in the messages)"
+            self.columns = {**self.columns, "image": where}
+        if any(isinstance(picture, FilePicture) for picture in pictures) and not isinstance(table, Listing):
+            self.passed_over = [name for name in self.passed_over if not is_picture_or_pdf(name)]
+        self.names_pictures = not all(isinstance(each, TarPicture) for each in pictures) or not pictures
+
+    def _second_pass(self, table: Table, details: Details) -> Details:
+        """Only a file whose header calls for it has its rows parsed."""
+
+        def records() -> Iterator[Record]:
+            cursor = Cursor(table, details)
+            return cursor.records(range(cursor.rows))
+
+        found: Details = {}
+        header, images = table.header or (), self._builder.roles.images
+        if self._watch and self._watch.is_among(header):
+            for record in records():
+                self._watch.check(record)
+        if (pictures := self._input.selection.split_pictures) is not None:
+            found["spans"] = links.spans_naming(pictures, records())
+        if table.is_sheet and links.SHARED_BY in header and len(images) == 1:
+            found["shared"] = links.shared_pictures(records(), images[0])
+        return found
 
 
-def _stamp(table: Table) -> str:
-    stats = [f"{path} {os.stat(path).st_size} {os.stat(path).st_ctime_ns}" for path in table.paths]
-    return digest_of(stats) if stats else table.digest()
-
-
-def _sample(table: Table) -> list[Record]:
-    """The first well-formed records, from which columns are chosen."""
+def _first_records(table: Table, count: int) -> list[Record]:
     sample, first, size = [], None, 0
-    for record in islice(table.records(), SAMPLE_ROWS):
+    for record in islice(table.head(), count):
         first = first or record
         if record.error is None:
             sample.append(record)
-        size += len(record.source)
-        if sample and (table.header is not None or size > SAMPLE_CHARS):
+        size += len(record.source) + _PICTURE_CHARS * (
+            table.options.takes_images and table.header is not None
+        )
+        if sample and size > SAMPLE_CHARS:
             break
-    if first is None:
-        raise SettingsError(f"{table.name} has no rows.")
-    if not sample and table.header is None:
+    if first and not sample and table.header is None:
         raise SettingsError(f"{table.name} starts with no readable row. {first.place}: {first.error}")
-    return sample or [first]
+    return sample or ([first] if first else [])
 
 
-def _columns(table: Table, sample: list[Record], named: list[str]) -> list[str]:
-    if table.header is not None:
-        return list(table.header)
-    columns = list(dict.fromkeys(key for record in sample for key in record.fields))
-    # A key that the user named may first appear far down the file.
-    unseen = {name for name in named if not (match_column(name, columns) or name.split(".")[0] in columns)}
-    for record in table.records() if unseen else ():
-        columns += unseen & record.fields.keys()
-        unseen -= record.fields.keys()
-        if not unseen:
-            break
-    return columns
+def _rows_with_named_keys(table: Table, sample: list[Record], named: list[str]) -> Iterator[Record]:
+    """A key that the user named may first appear far down the file."""
+    keys = list(dict.fromkeys(key for record in sample for key in record.fields))
+    for name in named:
+        top = name.split(".")[0]
+        if not (match_column(name, keys) or top in keys):
+            having = (record for record in table.head() if cell(record.fields, name) is not None)
+            for record in islice(having, 1):
+                yield replace(record, fields={k: v for k, v in record.fields.items() if k in (name, top)})
+
+
+class PromptSource:
+    samples = 1
+    passed_over: Sequence[str] = ()
+    names_pictures = False
+    revision: str | None = None
+
+    def __init__(self, prompt: str, data: DataSettings, draws: bool) -> None:
+        fields = {"prompt": prompt}
+        self._record = Record(fields, to_json(fields), "prompt")
+        self._builder = RowBuilder("prompt", [self._record], data, None, False, draws, header=["prompt"])
+        self.columns: Mapping[str, str] = self._builder.columns
+        self.files: Sequence[InputFile] = [InputFile("prompt", digest_of([prompt]), len(prompt))]
+
+    def index(self, file: InputFile, previous: FileIndex | None) -> FileIndex:
+        return FileIndex(file.name, file.stamp, 1, file.size, file.stamp, {})
+
+    def read(self, index: FileIndex, rows: range, first: int) -> Iterator[Row]:
+        if index.digest != self.files[0].stamp:
+            raise InputChanged("prompt= has changed since it was indexed.")
+        if 0 in rows:
+            yield self._builder.build(first, self._record)

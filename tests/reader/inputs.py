@@ -2,23 +2,41 @@
 
 import io
 import json
+import pickle
+import tarfile
+import tracemalloc
+from dataclasses import asdict
 
 from PIL import Image
 
 from jobs.reader import open_source
+from jobs.reader.rows import FileIndex
 from jobs.reader.settings import DataSettings
 
 RED, GREEN, BLUE = (255, 0, 0), (0, 255, 0), (0, 0, 255)
 
 
-def source_of(path, prompt=None, images=False, **settings):
-    return open_source(DataSettings(path=str(path), **settings), prompt, images)
+def source_of(path, prompt=None, images=False, draws=False, **settings):
+    return open_source(DataSettings(path=str(path), **settings), prompt, images, draws)
+
+
+def indexed(source):
+    """The source and its indexes as a worker gets them."""
+    indexes = [FileIndex(**json.loads(json.dumps(asdict(source.index(file, None))))) for file in source.files]
+    return pickle.loads(pickle.dumps(source)), indexes
+
+
+def all_rows(source):
+    source, indexes = indexed(source)
+    rows = []
+    for index in indexes:
+        rows += source.read(index, range(index.rows), len(rows))
+    assert [row.index for row in rows] == list(range(sum(index.rows for index in indexes)))
+    return rows
 
 
 def rows_of(path, prompt=None, images=False, **settings):
-    source = source_of(path, prompt, images, **settings)
-    rows = list(source.read([range(source.count() + 5)]))
-    assert [row.index for row in rows] == list(range(source.count()))
+    rows = all_rows(source_of(path, prompt, images, **settings))
     for row in rows:
         assert isinstance(json.loads(row.source), dict)
         f"{row.id}{row.prompt}{row.source}{row.place}{row.error}".encode()  # Parquet needs valid UTF-8.
@@ -37,6 +55,25 @@ def prompts(path, **settings):
 
 def causes(rows):
     return [row.error and row.error.partition(":")[0] for row in rows]
+
+
+def outcomes(path, **settings):
+    """Each row's prompt, or else why it failed."""
+    rows = rows_of(path, **settings)
+    return [cause or row.prompt for row, cause in zip(rows, causes(rows), strict=True)]
+
+
+def seen(rows):
+    return [(row.id, row.prompt, colours(row.images)) for row in rows]
+
+
+def peak_bytes(work):
+    tracemalloc.start()
+    try:
+        work()
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
 
 
 def colours(images):
@@ -60,3 +97,16 @@ def encoded(image, format="PNG", **options):
 
 def png(colour):
     return encoded(Image.new("RGB", (8, 8), colour))
+
+
+def tar(members):
+    with tarfile.open(fileobj=(buffer := io.BytesIO()), mode="w") as archive:
+        for name, data in members.items():
+            info = tarfile.TarInfo(name)
+            info.size = len(data)
+            archive.addfile(info, io.BytesIO(data))
+    return buffer.getvalue()
+
+
+def turn(role, content):
+    return {"role": role, "content": content}

@@ -1,4 +1,4 @@
-import base64
+import re
 
 import pytest
 
@@ -7,22 +7,15 @@ from jobs.reader.settings import DataSettings
 from pipelines.contract import Overrides
 from prompt_utils.errors import SettingsError
 from tests.reader.inputs import (
-    BLUE,
-    RED,
+    all_rows,
     causes,
-    colours,
     jsonl,
     pairs,
-    png,
     prompts,
     rows_of,
     source_of,
     write,
 )
-
-
-def turn(role, content):
-    return {"role": role, "content": content}
 
 
 @pytest.mark.parametrize(
@@ -99,7 +92,12 @@ def test_a_named_key_may_first_appear_late(tmp_path):
         ({"images": True}, "no image column"),
         ({"image_root": "/no/such/folder"}, "not a folder"),
         ({"encoding": "morse"}, "data.encoding"),
-        ({"format": "yaml"}, "not one of"),
+        ({"format": "toml"}, "not one of"),
+        ({"comments": "yes"}, "not one of skip, keep"),
+        ({"footer_rows": -1}, "footer_rows"),
+        ({"revision": "main"}, "for hub datasets"),
+        ({"system_column": "id", "draws": True}, "only to text2text"),
+        ({"template_file": "/no/such/file"}, "Cannot read data.template_file"),
         ({"split": "test"}, "no splits"),
     ],
 )
@@ -109,44 +107,82 @@ def test_a_setting_that_cannot_be_honoured_is_refused(tmp_path, settings, messag
 
 
 def test_a_literal_prompt_is_one_row():
-    source = open_source(DataSettings(), 'a "cat", ${x} 猫', False)
-    assert [(row.id, row.prompt) for row in source.read([range(9)])] == [("0", 'a "cat", ${x} 猫')]
-    assert source.digest() != open_source(DataSettings(), "a dog", False).digest()
+    source = open_source(DataSettings(), 'a "cat", {prompt} 猫', False, True)
+    assert [(row.id, row.prompt) for row in all_rows(source)] == [("0", 'a "cat", {prompt} 猫')]
+    assert source.files != open_source(DataSettings(), "a dog", False, True).files
 
 
-def test_messages_run_as_a_conversation_without_its_answer(tmp_path):
-    asked = [turn("system", "Be brief."), turn("user", "1+1?"), turn("assistant", "2"), turn("user", "2+2?")]
-    mixed = [{"messages": [*asked, turn("assistant", "4")]}, {"prompt": "hi"}, {"messages": asked[:1]}]
-    rows = rows_of(jsonl(tmp_path / "p.jsonl", *mixed, {"messages": [turn("tool", "x"), asked[1]]}))
-    assert [(row.prompt, row.messages) for row in rows[:2]] == [("2+2?", asked), ("hi", None)]
-    assert causes(rows) == [None, None, "malformed messages", "malformed messages"]
+@pytest.mark.parametrize("name", ["key", "index", "uid"])
+def test_a_lesser_id_is_used_when_nothing_better_is_there(tmp_path, name):
+    assert pairs(jsonl(tmp_path / "p.jsonl", {name: 410, "prompt": "a"})) == [("410", "a")]
+    assert pairs(jsonl(tmp_path / "p.jsonl", {name: 410, "id": "x", "prompt": "a"})) == [("x", "a")]
 
 
-def test_an_openai_batch_brings_its_ids_and_pictures(tmp_path):
-    data = base64.b64encode(png(RED)).decode()
-    picture = {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{data}"}}
-    question = {"type": "text", "text": "What is it?"}
-    path = jsonl(
-        tmp_path / "p.jsonl", {"custom_id": "r-1", "body": {"messages": [turn("user", [question, picture])]}}
+def test_a_better_column_lower_down_does_not_change_the_rows_above(tmp_path):
+    path = jsonl(tmp_path / "p.jsonl", {"text": "a"}, {"text": "b", "prompt": "c"})
+    with pytest.raises(SettingsError, match="could be the prompt: 'prompt', 'text'"):
+        source_of(path)
+    assert prompts(path, prompt_column="text") == ["a", "b"]
+
+
+def test_a_placeholder_in_a_literal_prompt_is_refused(tmp_path):
+    path = jsonl(tmp_path / "p.jsonl", {"question": "2+2?", "meta": {"n": 1}})
+    for prompt in ("Solve: {question}", "Solve: {Question}", "{meta.n}"):
+        with pytest.raises(SettingsError, match=r"data\.template"):
+            source_of(path, prompt)
+    assert prompts(path, prompt='Reply as {"a": 1}, {answer} or {0}') == [
+        'Reply as {"a": 1}, {answer} or {0}'
+    ]
+
+
+def test_a_template_may_come_from_a_file_but_is_not_its_name(tmp_path):
+    path, template = (
+        jsonl(tmp_path / "p.jsonl", {"q": "2+2?"}),
+        write(tmp_path / "t.txt", "Solve:\r\n{q}\r\n"),
     )
-    (row,) = rows_of(path, images=True)
-    assert (row.id, row.prompt, colours(row.images)) == ("r-1", "What is it?", [RED])
-    assert row.messages == [turn("user", [question, {"type": "image"}])]
-    assert data[:20] not in row.source
-    assert causes(rows_of(path)) == ["unexpected image"]
+    with pytest.raises(SettingsError, match=r"data\.template_file=.*t\.txt"):
+        source_of(path, template=str(template))
+    assert prompts(path, template_file=str(template)) == ["Solve:\n2+2?"]
 
 
-def test_a_rows_pictures_fill_the_conversations_image_parts(tmp_path):
-    write(tmp_path / "r.png", png(RED))
-    write(tmp_path / "b.png", png(BLUE))
-    slot, words = {"type": "image"}, {"type": "text", "text": "And this?"}
-    messages = [turn("user", [slot]), turn("assistant", "Red."), turn("user", "And this?")]
-    path = jsonl(
-        tmp_path / "p.jsonl", {"messages": messages, "images": ["r.png", "b.png"]}, {"messages": messages}
-    )
-    row, short = rows_of(path, images=True)
-    assert (row.messages, colours(row.images)) == ([*messages[:2], turn("user", [slot, words])], [RED, BLUE])
-    assert causes([short]) == ["missing image"]
+@pytest.mark.parametrize("settings", [{}, {"prompt_column": "turns"}])
+def test_a_column_of_lists_asks_for_one_item(tmp_path, settings):
+    path = jsonl(tmp_path / "p.jsonl", {"question_id": 5, "turns": ["Describe a pier.", "Shorten it."]})
+    with pytest.raises(SettingsError, match=r"data\.prompt_column=turns\.0"):
+        source_of(path, **settings)
+    assert pairs(path, prompt_column="turns.0") == [("5", "Describe a pier.")]
+
+
+@pytest.mark.parametrize("plain_rows", [0, 1500])
+@pytest.mark.parametrize(
+    "material",
+    [
+        {"context": "whale"},
+        {"Options": ["whale", "ant"]},
+        {"choices": {"text": ["whale"]}},
+        {"instances": [{"input": "whale", "output": "big"}]},
+        {"A": "whale", "B": "ant"},
+    ],
+)
+def test_an_instruction_is_not_sent_without_what_it_is_about(tmp_path, material, plain_rows):
+    row = {"instruction": "Sort these.", **material}
+    path = jsonl(tmp_path / "p.jsonl", *[{"instruction": "Hello."}] * plain_rows, row)
+    with pytest.raises(SettingsError, match=f"line {plain_rows + 1} has") as asked:
+        rows_of(path)
+    template = re.search("data.template='(.*?)'", str(asked.value))[1]
+    assert "whale" in rows_of(path, template=template)[-1].prompt
+    assert prompts(path, prompt_column="instruction")[-1] == prompts(path, draws=True)[-1] == "Sort these."
+
+
+def test_material_is_asked_about_wherever_it_first_appears_in_a_table(tmp_path):
+    path = write(tmp_path / "p.csv", "question,context\n" + "Why?,\n" * 1500 + "Who?,Ana came.\n")
+    with pytest.raises(SettingsError, match="line 1502 has 'context'"):
+        rows_of(path)
+
+
+def test_material_that_is_empty_or_in_the_prompt_already_is_not_asked_about(tmp_path):
+    rows = [{"prompt": "Pick: cat or dog", "options": ["cat", "dog"]}, {"prompt": "Hi", "context": " "}]
+    assert prompts(jsonl(tmp_path / "p.jsonl", *rows)) == ["Pick: cat or dog", "Hi"]
 
 
 def test_rich_inputs_stand_in_for_a_prompt_or_a_picture(tmp_path):

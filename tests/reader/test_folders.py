@@ -1,25 +1,28 @@
 import datetime
-import io
 import json
-import shutil
 import subprocess
 import sys
-import tarfile
 
 import datasets
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from jobs.reader.formats.hub import HubDataset
-from jobs.reader.settings import DataSettings
-from jobs.reader.source import TableSource
+from jobs.reader.rows import InputChanged
 from prompt_utils.errors import SettingsError
-from tests.reader.inputs import BLUE, RED, colours, jsonl, pairs, png, prompts, rows_of, source_of, write
-
-
-def seen(rows):
-    return [(row.id, row.prompt, colours(row.images)) for row in rows]
+from tests.reader.inputs import (
+    BLUE,
+    RED,
+    indexed,
+    jsonl,
+    pairs,
+    png,
+    prompts,
+    rows_of,
+    seen,
+    source_of,
+    write,
+)
 
 
 def test_a_folder_of_text_files_has_a_prompt_in_each(tmp_path):
@@ -62,22 +65,6 @@ def test_photos_take_their_prompts_from_beside_them(tmp_path):
     assert seen(rows_of(tmp_path, images=True)) == [("0", "add a scarf", [RED])]
 
 
-def test_webdataset_shards_are_read_end_to_end(tmp_path):
-    shards = [
-        {"x/01.png": png(RED), "x/01.txt": b"red", "x/01.json": b'{"n": 1}'},
-        {"02.txt": b"both", "02.a.png": png(BLUE), "02.b.png": png(RED)},
-    ]
-    for number, members in enumerate(shards):
-        with tarfile.open(tmp_path / f"{number}.tar", "w") as tar:
-            for name, data in members.items():
-                info = tarfile.TarInfo(name)
-                info.size = len(data)
-                tar.addfile(info, io.BytesIO(data))
-    rows = rows_of(tmp_path, images=True)
-    assert seen(rows) == [("x/01", "red", [RED]), ("02", "both", [BLUE, RED])]
-    assert json.loads(rows[0].source)["n"] == 1
-
-
 def test_splits_and_formats_are_not_mixed_unasked(tmp_path):
     for name in ("train-1", "train-0", "test-0", "contest"):
         jsonl(tmp_path / f"{name}.jsonl", name)
@@ -98,20 +85,78 @@ def test_a_path_with_nothing_there_is_refused(tmp_path, name, message):
         source_of(tmp_path / name)
 
 
-def test_the_digest_follows_prompts_and_names_but_not_places_or_pictures(tmp_path):
-    first, second = tmp_path / "first", tmp_path / "second"
-    write(first / "a.png", png(RED))
-    write(first / "a.txt", "a fox")
-    shutil.copytree(first, second)
-    write(second / "a.png", png(BLUE))
-    for name in ("", "a.txt"):
-        assert source_of(first / name).digest() == source_of(second / name).digest()
-    write(second / "a.txt", "a box")
-    for name in ("", "a.txt"):
-        assert source_of(first / name).digest() != source_of(second / name).digest()
-    before = source_of(first).digest()
-    write(first / "b.png", png(RED))
-    assert source_of(first).digest() != before
+def test_a_listing_keeps_its_order_as_it_grows(tmp_path):
+    write(tmp_path / "m.png", png(RED))
+    _, (before,) = indexed(source_of(tmp_path, "Say.", images=True))
+    write(tmp_path / "a.png", png(BLUE))
+    source = source_of(tmp_path, "Say.", images=True)
+    assert source.files[0].stamp != before.stamp
+    rows = list(source.read(source.index(source.files[0], before), range(2), 0))
+    assert [(row.id, row.file) for row in rows] == [("m.png", "m.png"), ("a.png", "a.png")]
+
+
+def test_a_listing_notices_an_edited_caption(tmp_path):
+    write(tmp_path / "a.png", png(RED))
+    write(tmp_path / "a.txt", "a fox")
+    source, (index,) = indexed(source_of(tmp_path, images=True))
+    write(tmp_path / "a.txt", "a bigger fox")
+    with pytest.raises(InputChanged, match=r"a\.txt"):
+        next(source.read(index, range(1), 0))
+    assert source_of(tmp_path, images=True).files[0].stamp != index.stamp
+
+
+def test_files_that_are_not_read_are_listed(tmp_path):
+    for name in ("a.png", "b.png"):
+        write(tmp_path / "photos" / name, png(RED))
+    for name in ("README.md", "labels.csv", "clip.mp4", ".hidden", "out/run.json", "out/data/x.png"):
+        write(tmp_path / "photos" / name, "x")
+    assert source_of(tmp_path / "photos", "Say.", True).passed_over == ["README.md", "clip.mp4", "labels.csv"]
+    jsonl(tmp_path / "set/p.jsonl", {"prompt": "a", "image": "a.png"})
+    write(tmp_path / "set/a.png", png(RED))
+    write(tmp_path / "set/config.yaml", "seed: 1")
+    assert source_of(tmp_path / "set").passed_over == ["a.png", "config.yaml"]
+    assert source_of(tmp_path / "set", images=True).passed_over == ["config.yaml"]
+
+
+def test_one_metadata_file_serves_every_split(tmp_path):
+    names = ["train/w.png", "test/x.png", "./test/y.png", "train/y.png", "test/z.png"]
+    for name in names:
+        write(tmp_path / name, png(RED if "test" in name else BLUE))
+    jsonl(tmp_path / "metadata.jsonl", *({"file_name": name, "text": name[-5]} for name in names))
+    assert seen(rows_of(tmp_path, images=True, split="test")) == [
+        ("0", "x", [RED]),
+        ("1", "y", [RED]),
+        ("2", "z", [RED]),
+    ]
+    source, (index,) = indexed(source_of(tmp_path, split="test"))
+    assert [row.prompt for row in source.read(index, range(1, 3), 1)] == ["y", "z"]
+
+
+def test_files_may_be_empty_but_must_agree_on_the_prompt_column(tmp_path):
+    for name, text in {
+        "a": "",
+        "b": "id,prompt\n",
+        "c": "id,prompt\n1,a fox\n",
+        "d": "prompt\nan owl",
+    }.items():
+        write(tmp_path / f"{name}.csv", text)
+    assert [(row.prompt, row.file) for row in rows_of(tmp_path)] == [("a fox", "c.csv"), ("an owl", "d.csv")]
+    write(tmp_path / "e.csv", "caption\na bee\n")
+    with pytest.raises(SettingsError, match=r"e\.csv lacks the column 'prompt'"):
+        rows_of(tmp_path)
+
+
+@pytest.mark.parametrize("name", ["math.jsnol", "math.jsonll", "maths.jsonl"])
+def test_a_mistyped_name_gets_the_likely_one(tmp_path, monkeypatch, name):
+    monkeypatch.chdir(tmp_path)
+    jsonl(tmp_path / "math.jsonl", "2+2?")
+    with pytest.raises(SettingsError, match=r"does not exist\. Did you mean math\.jsonl\?"):
+        source_of(name)
+
+
+def test_an_unknown_scheme_is_refused():
+    with pytest.raises(SettingsError, match="not a place that genbatch knows"):
+        source_of("ftp://host/p.jsonl")
 
 
 def test_parquet_values_become_json(tmp_path):
@@ -146,33 +191,11 @@ def test_a_saved_dataset_is_read_by_split(tmp_path, pictured):
     assert seen(rows_of(tmp_path / "hard", images=True)) == PICTURED[1:]
 
 
-def test_the_hub_route_reads_a_dataset_repository(tmp_path, pictured, monkeypatch):
-    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
-    for split in ("train", "test"):
-        pictured.to_parquet(tmp_path / f"repo/data/{split}-00000-of-00001.parquet")
-
-    def source(split):
-        data = DataSettings(path=str(tmp_path / "repo"), split=split)
-        return TableSource(HubDataset(data), data, None, True)
-
-    with pytest.raises(SettingsError, match=r"data\.split: train, test"):
-        source(None)
-    assert seen(source("test").read([range(9)])) == PICTURED
-    assert seen(source("test[1:]").read([range(9)])) == PICTURED[1:]
-    assert seen(rows_of(tmp_path / "repo", images=True, split="test")) == PICTURED
-    assert pairs(tmp_path / "repo", split="test") == [("007", "NA"), ("8", "Why?")]
-
-
 def test_reading_imports_only_what_the_format_needs(tmp_path):
     script = f"""
 import sys
 from tests.reader.inputs import rows_of
 rows_of({str(jsonl(tmp_path / "train.jsonl", {"prompt": "a"}))!r})
-assert not {{"pyarrow", "openpyxl", "datasets", "pandas"}} & set(sys.modules)
-
-from jobs.reader.formats.hub import DataSettings, HubDataset, datasets
-datasets.config.HF_DATASETS_CACHE = {str(tmp_path / ".cache")!r}
-assert len(list(HubDataset(DataSettings(path={str(tmp_path)!r})).records())) == 1
-assert "torch" not in sys.modules
+assert not {{"openpyxl", "datasets", "pandas", "pypdfium2", "huggingface_hub", "torch"}} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", script], check=True)

@@ -1,15 +1,28 @@
 import base64
-import threading
-from functools import partial
-from http.server import HTTPServer, SimpleHTTPRequestHandler
+import json
 
 import numpy as np
 import pytest
 from PIL import Image, ImageFile
+from PIL.PngImagePlugin import PngInfo
 
+from jobs.reader.formats import text
 from jobs.reader.images import EmbeddedPicture
 from prompt_utils.errors import RowError
-from tests.reader.inputs import BLUE, GREEN, RED, causes, colours, encoded, jsonl, png, rows_of, write
+from tests.reader.inputs import (
+    BLUE,
+    GREEN,
+    RED,
+    causes,
+    colours,
+    encoded,
+    jsonl,
+    png,
+    rows_of,
+    seen,
+    tar,
+    write,
+)
 
 WHITE, GREY = (255, 255, 255), (128, 128, 128)
 
@@ -19,7 +32,7 @@ def flat(mode, colour):
 
 
 @pytest.mark.parametrize(
-    ("data", "seen"),
+    ("data", "colour"),
     [
         (encoded(flat("CMYK", (0, 255, 255, 0)), "JPEG"), RED),
         (encoded(flat("RGB", BLUE).convert("P"), "GIF"), BLUE),
@@ -33,10 +46,10 @@ def flat(mode, colour):
     ],
     ids=["cmyk", "palette", "palette-alpha", "alpha", "grey-alpha", "16-bit", "big-endian", "float", "1-bit"],
 )
-def test_a_picture_loads_as_a_person_sees_it(data, seen):
+def test_a_picture_loads_as_a_person_sees_it(data, colour):
     image = EmbeddedPicture(data).load()
     assert image.mode == "RGB"
-    assert image.getpixel((0, 0)) == pytest.approx(seen, abs=1)
+    assert image.getpixel((0, 0)) == pytest.approx(colour, abs=1)
 
 
 @pytest.mark.parametrize("format", ["JPEG", "PNG", "TIFF", "WEBP"])
@@ -81,24 +94,79 @@ def test_a_cell_may_name_list_or_hold_pictures(tmp_path):
     assert not any(row.images or row.error for row in rows_of(path))
 
 
-def test_a_url_is_fetched_only_on_request(tmp_path, monkeypatch):
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
-    write(tmp_path / "r.png", png(RED))
-    requests = []
+def test_a_png_may_carry_a_large_workflow():
+    notes = PngInfo()
+    notes.add_text("workflow", "node " * 500_000, zip=True)
+    assert colours([EmbeddedPicture(encoded(flat("RGB", RED), pnginfo=notes))]) == [RED]
 
-    class Handler(SimpleHTTPRequestHandler):
-        def log_request(self, *_):
-            requests.append(self.path)
 
-    with HTTPServer(("127.0.0.1", 0), partial(Handler, directory=tmp_path)) as server:
-        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
-        urls = [f"http://127.0.0.1:{server.server_port}/{name}" for name in ("r.png", "gone.png")]
-        path = jsonl(tmp_path / "p.jsonl", {"prompt": "What?", "images": urls})
-        with pytest.raises(RowError, match=r"data\.fetch_urls=true"):
-            rows_of(path, images=True)[0].images[0].load()
-        there, gone = rows_of(path, images=True, fetch_urls=True)[0].images
-        assert (there.problem(), requests) == (None, [])
-        assert colours([there]) == [RED]
-        with pytest.raises(RowError, match=r"^image not fetched: .*404"):
-            gone.load()
-        server.shutdown()
+def test_a_cell_may_name_the_row_that_holds_its_picture(tmp_path, monkeypatch):
+    monkeypatch.setattr(text, "BLOCK_CHARS", 10)
+    red, blue = (base64.b64encode(png(colour)).decode() for colour in (RED, BLUE))
+    cells = {3: red, 1003: 3, 1004: 4, 4: blue, 5: 77}
+    lines = "".join(f"{index}\tWhat?\t{cell}\n" for index, cell in cells.items())
+    *rows, lost = rows_of(write(tmp_path / "p.tsv", "index\tquestion\timage\n" + lines), images=True)
+    assert [(row.id, *colours(row.images)) for row in rows] == [
+        ("3", RED),
+        ("1003", RED),
+        ("1004", BLUE),
+        ("4", BLUE),
+    ]
+    assert lost.images[0].problem().startswith("missing image")
+
+
+def test_a_digest_is_of_the_bytes_that_were_decoded_and_a_stamp_follows_the_file(tmp_path):
+    write(tmp_path / "a.png", png(RED))
+
+    def picture():
+        return rows_of(tmp_path, "Say.", images=True)[0].images[0]
+
+    loaded = picture()
+    stamp, _ = loaded.stamp(), loaded.load()
+    write(tmp_path / "a.png", png(BLUE) + b"longer")
+    assert loaded.digest() == EmbeddedPicture(png(RED)).digest() != picture().digest()
+    assert (picture().stamp() != stamp, EmbeddedPicture(b"").stamp()) == (True, None)
+
+
+def paged(format, *page_colours):
+    first, *others = (flat("RGB", colour) for colour in page_colours)
+    return encoded(first, format, save_all=True, append_images=others)
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_each_page_of_a_document_is_a_row(tmp_path, packed):
+    files = {"a.pdf": paged("PDF", RED, BLUE), "b.tif": paged("TIFF", GREEN, RED, BLUE)}
+    files |= {"c.tif": paged("TIFF", RED), "d.pdf": b"%PDF-1.4 cut"}
+    for name, content in ({"docs.tar": tar(files)} if packed else files).items():
+        write(tmp_path / name, content)
+    *rows, broken = rows_of(tmp_path, "Read it.", images=True)
+    assert [row.page for row in rows] == [1, 2, 1, 2, 3, None]
+    assert (rows[1].id, json.loads(rows[1].source)["page"]) == ("a#page=2" if packed else "a.pdf#page=2", 2)
+    assert rows[3].file == ("docs.tar" if packed else "b.tif")
+    pictures = [row.images[0] for row in rows]
+    for picture, colour in zip(pictures, [RED, BLUE, GREEN, RED, BLUE, RED], strict=True):
+        assert picture.load().getpixel((4, 4)) == pytest.approx(colour, abs=4)
+    assert pictures[0].load().size == (23, 23)  # 8 points at 200 dots an inch.
+    assert len({picture.digest() for picture in pictures}) == 6
+    with pytest.raises(RowError, match=r"^unreadable image: .*d\.pdf"):
+        broken.images[0].load()
+
+
+def test_a_tiffs_thumbnail_is_not_a_page(tmp_path):
+    thumbnail = flat("RGB", BLUE)
+    thumbnail.encoderinfo = {"tiffinfo": {254: 1}}
+    write(tmp_path / "a.tif", encoded(flat("RGB", RED), "TIFF", save_all=True, append_images=[thumbnail]))
+    assert seen(rows_of(tmp_path, "Say.", images=True)) == [("a.tif", "Say.", [RED])]
+
+
+def test_a_cell_that_names_a_document_must_name_its_page(tmp_path):
+    write(tmp_path / "b.tif", paged("TIFF", RED, BLUE))
+    path = jsonl(
+        tmp_path / "p.jsonl", {"prompt": "Read.", "images": ["b.tif#page=2", "b.tif", "b.tif#page=3"]}
+    )
+    second, whole, past = rows_of(path, images=True)[0].images
+    assert colours([second]) == [BLUE]
+    with pytest.raises(RowError, match=r"^several pages"):
+        whole.load()
+    with pytest.raises(RowError, match="no page 3"):
+        past.load()

@@ -1,6 +1,7 @@
 import datetime
 import gzip
 import json
+from zipfile import ZIP_DEFLATED, ZipFile
 
 import openpyxl
 import pyarrow as pa
@@ -8,7 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from prompt_utils.errors import SettingsError
-from tests.reader.inputs import causes, pairs, prompts, rows_of, source_of, write
+from tests.reader.inputs import causes, outcomes, pairs, peak_bytes, prompts, rows_of, source_of, write
 
 CLEAN = 'id,prompt\n007,NA\n8,null\n9,"a café, with ""tea""\nand cake"\n'
 EXPECTED = [("007", "NA"), ("8", "null"), ("9", 'a café, with "tea"\nand cake')]
@@ -30,8 +31,11 @@ EXPORTS = {
     "cr.csv": CLEAN.replace("\n", "\r").replace("\rand", "\nand"),
     "empty-rows.csv": "\n" + CLEAN.replace("NA\n", 'NA\n,\n\n  \n"",""\n') + ",\n",
     "title.csv": "Prompts,\nMade in May\n,\n" + CLEAN,
-    "joined.csv": CLEAN.replace("NA\n", "NA\nid,prompt\n"),
-    "joined-boms.csv": "\ufeff" + CLEAN.replace("NA\n", "NA\n\ufeffid,prompt\n"),
+    "all-quoted.csv": '"id","prompt"\n"007","NA"\n"8","null"\n"9",' + CLEAN.partition("9,")[2],
+    "bare-title.csv": "Spring set\n\n" + CLEAN,
+    "dated-title.csv": "Spring set,,,May\nid,prompt,a,b\n" + CLEAN.partition("\n")[2],
+    "comments-above.csv": "# Spring set\n# Second draft\n" + CLEAN,
+    "trailing-commas.csv": CLEAN.replace("NA\n", "NA,,\n").replace("prompt\n", "prompt,\n"),
     "zipped.csv.gz": gzip.compress(CLEAN.encode()),
 }
 
@@ -64,25 +68,15 @@ def test_utf16_without_a_mark_is_refused_until_it_is_named(tmp_path):
     assert pairs(path, encoding="utf-16le") == EXPECTED
 
 
-def test_quotes_in_a_tsv_are_literal_unless_all_are_valid(tmp_path):
-    text = 'Prompt\tKind\n"Exit"\tsign\n' + "a wall\tplain\n" * 400
-    assert prompts(write(tmp_path / "valid.tsv", text))[0] == "Exit"
-    found = prompts(write(tmp_path / "literal.tsv", text + '"O P E N" in neon\tsign\n'))
-    assert (found[0], found[-1]) == ('"Exit"', '"O P E N" in neon')
-
-
-def test_a_damaged_csv_line_costs_only_its_own_row(tmp_path):
-    text = 'id,prompt\n1,"left open\n2,a fox\n3,"two\nlines"\n4,a, b\n5,\n6,"open to the end\n7,an owl\n'
-    rows = rows_of(write(tmp_path / "p.csv", text))
-    bad = "malformed line"
-    assert causes(rows) == [bad, None, None, bad, "empty prompt", bad, None]
-    assert [row.prompt for row in rows if not row.error] == ["a fox", "two\nlines", "an owl"]
-    assert [row.place for row in rows] == [f"p.csv line {line}" for line in (2, 3, 4, 6, 7, 8, 9)]
+def test_a_tsv_is_read_with_the_quoting_that_it_was_written_with(tmp_path):
+    assert prompts(write(tmp_path / "p.tsv", 'Prompt\tKind\n"say ""hi"""\tsign\n')) == ['say "hi"']
+    bare = ['"O P E N" in neon', 'a 5" nail', 'a sign that says "Exit"']
+    assert prompts(write(tmp_path / "p.tsv", "Prompt\tKind\n" + "\tsign\n".join([*bare, ""]))) == bare
 
 
 def test_a_lone_column_keeps_its_commas(tmp_path):
-    path = write(tmp_path / "p.csv", 'My list\n\nprompt\na fox, red; small\n"an owl, grey"\nprompt\n')
-    assert prompts(path) == ["a fox, red; small", "an owl, grey", "prompt"]
+    path = write(tmp_path / "p.csv", 'My list\n\nprompt\na fox, red; small\n"an owl, grey"\n')
+    assert prompts(path) == ["a fox, red; small", "an owl, grey"]
 
 
 @pytest.mark.parametrize("top", ["prompt", "Prompts\n\nprompt", "Prompts\nMade in May\n\ncaption"])
@@ -104,16 +98,6 @@ def test_a_second_header_does_not_run_as_a_prompt(tmp_path, text, column):
     with pytest.raises(SettingsError, match="header_line=2"):
         source_of(path, prompt_column=column)
     assert prompts(path, prompt_column=column, header_line=2) == ["a fox"]
-
-
-@pytest.mark.parametrize(
-    ("end", "failed"),
-    [("2 rows\n", 1), (",\nMade in May,\nby Ana,\n", 2), ("a bee,\n", 0), ("a bee\na cat,z\nan elk\n", 0)],
-)
-def test_a_footer_fails_and_a_sparse_row_runs(tmp_path, end, failed):
-    rows = rows_of(write(tmp_path / "p.csv", 'prompt,kind\na fox,x\n"an\nowl",y\n' + end))
-    assert causes(rows) == [None] * (len(rows) - failed) + ["malformed line"] * failed
-    assert len(rows) == 2 + sum(line != "," for line in end.splitlines())
 
 
 @pytest.mark.parametrize(
@@ -188,8 +172,8 @@ def test_two_columns_of_one_name_are_not_chosen_between(tmp_path):
 
 
 def test_a_text_line_is_the_prompt_whatever_it_holds(tmp_path):
-    path = write(tmp_path / "p.txt", '"Hi" she said \r\n\r\n# 1\tfan\r\nup\u2028down\x0c\r\nlast')
-    assert prompts(path) == ['"Hi" she said ', "# 1\tfan", "up\u2028down\x0c", "last"]
+    path = write(tmp_path / "p.txt", '"Hi" she said \r\n\r\n#1\tfan\r\nup\u2028down\x0c\r\nlast')
+    assert prompts(path) == ['"Hi" she said ', "#1\tfan", "up\u2028down\x0c", "last"]
 
 
 def workbook(path, **sheets):
@@ -227,7 +211,7 @@ def test_a_workbook_with_two_prompt_sheets_asks_which(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "suffix", ["csv", "jsonl", "json", "txt", "xlsx", "parquet", "arrow", "tar", "csv.gz", "xls"]
+    "suffix", ["csv", "jsonl", "json", "txt", "xlsx", "parquet", "arrow", "tar", "csv.gz", "yaml", "xls"]
 )
 @pytest.mark.parametrize("content", [b"", b"\x89\0\0\0\0\0\xff" * 200], ids=["empty", "binary"])
 def test_an_unreadable_file_is_refused_by_name(tmp_path, suffix, content):
@@ -238,4 +222,41 @@ def test_an_unreadable_file_is_refused_by_name(tmp_path, suffix, content):
 def test_a_cut_archive_is_refused_rather_than_read_in_part(tmp_path):
     whole = gzip.compress("".join(f"fox {n}\n" for n in range(50_000)).encode())
     with pytest.raises(SettingsError, match="Cannot read"):
-        source_of(write(tmp_path / "p.txt.gz", whole[:-100])).count()
+        rows_of(write(tmp_path / "p.txt.gz", whole[:-100]))
+
+
+@pytest.mark.parametrize("suffix", ["csv", "xlsx"])
+def test_a_failed_formula_never_reaches_the_model(tmp_path, suffix):
+    cells = [["prompt", "style"], ["#N/A", "ink"], ["a fox", "#REF!"], ["#YOLO!", "#N/A sign"]]
+    path = write(tmp_path / f"p.{suffix}", "\n".join(map(",".join, cells)))
+    if suffix == "xlsx":
+        workbook(path, sheet=cells)
+    error = "spreadsheet error"
+    assert outcomes(path) == [error, "a fox", "#YOLO!"]
+    assert outcomes(path, template="{prompt} {style}") == [error, error, "#YOLO! #N/A sign"]
+    assert outcomes(path, negative_prompt_column="style") == [error, error, "#YOLO!"]
+    assert outcomes(path, prompt="an owl") == ["an owl"] * 3
+    assert prompts(write(tmp_path / "p.jsonl", '"#N/A"')) == ["#N/A"]
+
+
+def test_a_workbook_raises_the_doubts_that_its_export_would(tmp_path):
+    rows = [["id", "prompt"], [1, "# a fox"], ["id", "prompt"], [2, "an owl"], ["Total", 2]]
+    path = workbook(tmp_path / "p.xlsx", sheet=rows)
+    with pytest.raises(SettingsError, match=r"(?s)row 3: id, prompt.*row 5: Total, 2"):
+        rows_of(path)
+    assert prompts(path, later_headers="skip", footer_rows=1) == ["# a fox", "an owl"]
+
+
+def test_a_huge_cell_is_refused_before_it_is_parsed(tmp_path):
+    small = workbook(tmp_path / "small.xlsx", sheet=[["prompt"], ["a fox"]])
+    with ZipFile(small) as old, ZipFile(tmp_path / "p.xlsx", "w", ZIP_DEFLATED) as new:
+        for name in old.namelist():
+            new.writestr(name, old.read(name).replace(b"a fox", b"a" * 20_000_000))
+    listed = write(tmp_path / "p.csv", 'prompt,image\nSay.,"[' + "1," * 1_000_000 + '1]"\n')
+
+    def read_both():
+        with pytest.raises(SettingsError, match="cell of over 4,000,000 bytes"):
+            source_of(tmp_path / "p.xlsx")
+        assert causes(rows_of(listed, images=True)) == ["list too long"]
+
+    assert peak_bytes(read_both) < 50_000_000

@@ -11,8 +11,7 @@ from jobs.evaluation.points import as_text
 from jobs.evaluation.records import Record
 from jobs.evaluation.scoring.columns import require_column
 from jobs.evaluation.scoring.scorer import Metric, Scorer
-from jobs.reader.cells import cell, is_blank
-from jobs.reader.images import list_in
+from jobs.reader.cells import cell, is_blank, list_in
 from jobs.store import Run
 from jobs.store.manifest import fingerprint_of
 from prompt_utils.errors import RowError, SettingsError

@@ -1,24 +1,40 @@
-"""CSV and TSV. Every cell stays text, and a stray quote costs one row."""
+"""CSV and TSV. Every cell stays text."""
 
 import csv
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
+from functools import cached_property, partial
 from itertools import islice
-from pathlib import Path
+from typing import TextIO
 
-from jobs.reader.formats.grid import TOP_ROWS, GridTable, recognise_header
-from jobs.reader.formats.strays import BadRow, Entry, GridRow, Quoted
-from jobs.reader.formats.text import TOO_LONG, read_lines
+from jobs.reader.doubts import QUOTES, Doubts
+from jobs.reader.formats.grid import Entry, Grid
+from jobs.reader.formats.header import (
+    TOP_ROWS,
+    Line,
+    filled_rows,
+    find_header,
+    is_by_number,
+    is_plainly_header,
+    table_layout,
+    uncertain_header,
+)
+from jobs.reader.formats.table import Details, Record, unreadable_as_settings_error
+from jobs.reader.formats.text import Block, Mark, TextTable, read_line, read_whole_lines, split_lines
 from jobs.reader.limits import MAX_LINE_CHARS, MAX_RECORD_LINES
-from jobs.reader.settings import DataSettings
+from jobs.reader.settings import DELIMITERS
+from prompt_utils.errors import SettingsError
 
-DELIMITERS = ",;\t|"
+BAD_QUOTE = "malformed line: a quote is left open, or text follows its end"
 WHOLE_LINE = "\ud800"  # A delimiter that decoding never yields.
+TOP_CHARS = 4_000_000
 EXCEL_HINT = re.compile(r'"?sep=(.)"?\s*')
 
-_TSV_CELL = r'(?:"(?:[^"]++|"")*+"|[^"\t\r\n]*+)'
-_QUOTED_TSV_ROW = re.compile(rf"{_TSV_CELL}(?:\t{_TSV_CELL})*+[\r\n]*")
+# The first line of a row as a CSV writer makes it. Its last cell may go on in the next line.
+_QUOTED_TSV_LINE = re.compile(
+    r'(?:(?:"(?:[^"]++|"")*+"|[^"\t]*+)\t)*+(?:"(?:[^"]++|"")*+(?:"[\r\n]*)?|[^"]*+)'
+)
 
 csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_CHARS))
 
@@ -26,131 +42,148 @@ csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_CHARS))
 @dataclass(frozen=True)
 class Dialect:
     delimiter: str
-    quoted: bool = True
+    quoted: bool
     spaced: bool = False  # A space follows each delimiter, as people type it.
 
+    def has_bare_quote(self, line: str) -> bool:
+        """Many TSVs are written with no quoting at all. A quote that no writer would put there shows it."""
+        return self.delimiter == "\t" and '"' in line and not _QUOTED_TSV_LINE.fullmatch(line)
 
-class Delimited(GridTable):
-    def __init__(self, path: Path, data: DataSettings, usual: str) -> None:
-        self.encoding = data.encoding
-        start = list(islice(read_lines(path, self.encoding), (data.header_line or 0) + 10 * TOP_ROWS))
-        dialect = Dialect(_choose_delimiter(start, data, usual))
-        tabs = dialect.delimiter == "\t"
-        if tabs:
-            dialect = replace(dialect, quoted=_is_validly_quoted(read_lines(path, self.encoding)))
-        elif _is_spaced(_top(start, dialect, data), data):
-            dialect = replace(dialect, spaced=True)
-        super().__init__(path, data, _top(start, dialect, data))
-        # With nothing to separate, a comma belongs to the prompt.
-        self.dialect = Dialect(WHOLE_LINE) if len(self.header) == 1 and not tabs else dialect
-
-    def rows(self) -> Iterator[Entry]:
-        return _split_rows(read_lines(self.path, self.encoding), self.dialect)
-
-
-def _split_rows(lines: Iterator[str], dialect: Dialect) -> Iterator[Entry]:
-    feed, delimiter = _Feed(lines), dialect.delimiter
-    reader = csv.reader(feed, delimiter=delimiter, skipinitialspace=dialect.spaced, strict=True)
-    blank = f"{delimiter} \t\r\n\xa0\u3000"
-    opening = re.compile(rf'(^|{re.escape(delimiter)}) *"')
-    for number, line in feed.starts():
-        if len(line) > MAX_LINE_CHARS:
-            yield number, BadRow(line, TOO_LONG)
-        elif not dialect.spaced and (not dialect.quoted or '"' not in line):
-            if line.strip(blank):
-                yield number, line.rstrip("\r\n").split(delimiter)
-        else:
+    def rows(self, lines: list[str], first: int, more: Iterator[str]) -> Iterator[Entry]:
+        """A row that runs past the end of `lines` adds to them from `more`."""
+        quoting = csv.QUOTE_MINIMAL if self.quoted else csv.QUOTE_NONE
+        split = partial(csv.reader, delimiter=self.delimiter, skipinitialspace=self.spaced, strict=True)
+        checks_quotes, at = self.quoted and self.delimiter == "\t", 0
+        while at < len(lines):
+            start, reader = at, split(_going_on(lines, at, more), quoting=quoting)  # type: ignore[arg-type]
             try:
-                feed.begin(line)
-                cells = next(reader)
+                while at < len(lines) and not (checks_quotes and self.has_bare_quote(lines[at])):
+                    yield first + at, next(reader), lines[at]
+                    at = start + reader.line_num
+                if at < len(lines):
+                    yield first + at, lines[at].rstrip("\r\n").split("\t"), lines[at]
             except csv.Error:
-                feed.give_back()
-                yield number, BadRow(line, "malformed line: a quote is left open, or text follows its end")
-            else:
-                if "".join(cells).strip():
-                    yield number, Quoted(cells) if opening.search(line) else cells
+                yield first + at, BAD_QUOTE, lines[at]
+            at += 1
 
 
-class _Feed:
-    """Hands `csv` the lines of one row, and takes back those that an unclosed quote swallowed."""
-
-    def __init__(self, lines: Iterator[str]) -> None:
-        self._lines = lines
-        self._returned: list[str] = []  # The next one last.
-        self._number = self._size = 0
-        self._first: str | None = None
-        self._continued: list[str] = []
-
-    def starts(self) -> Iterator[tuple[int, str]]:
-        for line in self._lines:
-            self._number += 1
-            yield self._number, line
-            while self._returned:
-                self._number += 1
-                yield self._number, self._returned.pop()
-
-    def begin(self, line: str) -> None:
-        self._first, self._continued, self._size = line, [], len(line)
-
-    def give_back(self) -> None:
-        self._returned += reversed(self._continued)
-        self._number -= len(self._continued)
-
-    def __iter__(self) -> "_Feed":
-        return self
-
-    def __next__(self) -> str:
-        if (line := self._first) is not None:
-            self._first = None
-            return line
-        if len(self._continued) >= MAX_RECORD_LINES or self._size > MAX_LINE_CHARS:
-            raise csv.Error
-        line = self._returned.pop() if self._returned else next(self._lines)
-        self._continued.append(line)
-        self._number += 1
-        self._size += len(line)
-        return line
+def _going_on(lines: list[str], at: int, more: Iterator[str]) -> Iterator[str]:
+    yield from map(lines.__getitem__, range(at, len(lines)))
+    for line in more:
+        lines.append(line)
+        yield line
 
 
-def _is_validly_quoted(lines: Iterator[str]) -> bool:
-    """Whether every quote in a TSV is one that a CSV writer would have put there."""
-    for line in lines:
-        if '"' in line:
-            row, quotes = [line], line.count('"')
-            while quotes % 2 and len(row) <= MAX_RECORD_LINES and (more := next(lines, "")):
-                row.append(more)
-                quotes += more.count('"')
-            if not _QUOTED_TSV_ROW.fullmatch("".join(row)):
-                return False
-    return True
+class Csv(TextTable):
+    is_sheet = True
+    usual_delimiter = ","
+
+    def find_layout(self) -> Details:
+        with unreadable_as_settings_error(self.file.location), self.open() as text:
+            count = (self.data.header_line or 0) + 10 * TOP_ROWS
+            start = list(islice(self._lines(text, TOP_CHARS), count))
+        if hint := start and EXCEL_HINT.fullmatch(start[0]):
+            start[0] = "\n"
+        given = DELIMITERS.get(self.data.delimiter or "") or (hint and hint[1])
+        dialect = Dialect(given or self._choose_delimiter(start), self.data.quotes != "literal")
+        _, cells = find_header(_top(start, dialect), self.data) or (0, [])
+        if dialect.delimiter != "\t" and cells[1:] and all(cell == f" {cell.strip()}" for cell in cells[1:]):
+            dialect = replace(dialect, spaced=True)
+        layout = table_layout(self.name, "line", _top(start, dialect), self.data)
+        if len(layout["header"]) == 1 and dialect.delimiter != "\t":  # Then a comma belongs to the prompt.
+            dialect = replace(dialect, delimiter=WHOLE_LINE)
+        return layout | {"dialect": asdict(dialect), "has_hint": bool(hint)}
+
+    @cached_property
+    def _dialect(self) -> Dialect:
+        return Dialect(**self.layout["dialect"])
+
+    @cached_property
+    def _grid(self) -> Grid:
+        return Grid(self, "line")
+
+    def cut(self, text: TextIO, doubts: Doubts) -> Iterator[Block]:
+        self._grid.start()
+        quotes: dict[bool, tuple[int, str]] = {}  # The first line with a bare quote, and with a quoted cell.
+        position, offset, line = text.tell(), 0, 1
+        while lines := split_lines(read_whole_lines(text, self.name)):
+            mark = Mark(position, 0, offset, line, self._grid.order)
+            more = islice(self._lines(text, MAX_LINE_CHARS), MAX_RECORD_LINES)
+            rows = self._rows(lines, line, more, doubts)
+            if self.data.quotes is None:
+                self._check_quotes(rows, quotes, doubts)
+            yield Block(mark, piece := "".join(lines), rows)
+            position, offset, line = text.tell(), offset + len(piece), line + len(lines)
+        for noted in quotes.values() if len(quotes) == 2 else ():
+            doubts.note(QUOTES, *noted)
+
+    def split(self, text: str, mark: Mark) -> list[Entry]:
+        self._grid.start(mark.state)
+        return self._rows(split_lines(text), mark.line, iter(()), Doubts(self.name))
+
+    def finish(self, doubts: Doubts, counts: list[int]) -> None:
+        self._grid.finish(doubts, counts)
+
+    def parse(self, entry: Entry) -> Record:
+        line, cells, text = entry
+        if self.data.ragged == "rest" and self._grid.prompts and isinstance(cells, list):
+            at, delimiter = self._grid.prompts[-1], self._dialect.delimiter + " " * self._dialect.spaced
+            rest = delimiter.join(cells[at:]).rstrip(delimiter)
+            entry = line, [*cells[:at], rest][: len(cells)], text
+        return self._grid.parse(entry)
+
+    def _rows(self, lines: list[str], first: int, more: Iterator[str], doubts: Doubts) -> list[Entry]:
+        rows = self._dialect.rows(lines, first, more)
+        return self._grid.sift(islice(rows, first == 1 and self.layout["has_hint"], None), doubts)
+
+    def _check_quotes(self, rows: list[Entry], quotes: dict[bool, tuple[int, str]], doubts: Doubts) -> None:
+        for line, cells, text in rows:
+            if cells is BAD_QUOTE:
+                doubts.note(QUOTES, line, text)
+            elif self._dialect.delimiter == "\t" and '"' in text:
+                quotes.setdefault(self._dialect.has_bare_quote(text), (line, text))
+
+    def _lines(self, text: TextIO, chars: int) -> Iterator[str]:
+        """The next lines, up to about so many characters."""
+        while chars > 0 and (line := read_line(text, self.name)):
+            chars -= len(line)
+            yield line
+
+    def _choose_delimiter(self, start: list[str]) -> str:
+        """The one that shows a header, or else cuts every row alike. The usual one wins ties."""
+        usual, text = self.usual_delimiter, "".join(start)
+        others = [mark for mark in DELIMITERS.values() if mark != usual and mark in text]
+        used = [usual, *others, WHOLE_LINE]
+        tops = {mark: _top(start, Dialect(mark, self.data.quotes != "literal")) for mark in used}
+        headers = {mark: header for mark, top in tops.items() if (header := find_header(top, self.data))}
+        if headers:
+            return self._with_first_header(headers)
+        widths = {mark: [len(row.cells) for row in filled_rows(top, self.data)] for mark, top in tops.items()}
+        cutting = [mark for mark in used if widths[mark] and widths[mark][0] > 1]
+        even = [mark for mark in cutting if len(set(widths[mark])) == 1]
+        if usual == "\t":
+            return usual
+        if len(even) > 1 and is_by_number(self.data):
+            names = " or ".join(f"data.delimiter={name}" for name, mark in DELIMITERS.items() if mark in even)
+            raise SettingsError(
+                f"{self.name} has no header, and its rows can be cut in two ways. Set {names}."
+            )
+        return (even or cutting or [usual])[0]
+
+    def _with_first_header(self, headers: dict[str, Line]) -> str:
+        """A row of one cell may be a title, so it counts only if no delimiter finds a wider header."""
+        wide = {mark: header for mark, header in headers.items() if len(header.cells) > 1} or headers
+        best = min(wide, key=lambda mark: (wide[mark].number, -len(wide[mark].cells)))
+        for other in wide.values():
+            if other.number != wide[best].number and len(other.cells) > 1 and is_plainly_header(other):
+                raise uncertain_header(self.name, "line", [wide[best], other])
+        return best
 
 
-def _is_spaced(top: list[GridRow], data: DataSettings) -> bool:
-    _, cells = recognise_header(top, data) or (0, [])
-    return len(cells) > 1 and all(cell == f" {cell.strip()}" for cell in cells[1:])
+class Tsv(Csv):
+    usual_delimiter = "\t"
 
 
-def _top(start: list[str], dialect: Dialect, data: DataSettings) -> list[GridRow]:
-    if start and EXCEL_HINT.fullmatch(start[0]):
-        start = ["\n", *start[1:]]
-    rows = ((line, cells) for line, cells in _split_rows(iter(start), dialect) if isinstance(cells, list))
-    return list(islice(rows, (data.header_line or 0) + TOP_ROWS))
-
-
-def _choose_delimiter(start: list[str], data: DataSettings, usual: str) -> str:
-    """The one that shows a header, or else cuts every row alike. The file name's usual one wins ties."""
-    if start and (hint := EXCEL_HINT.fullmatch(start[0])):
-        return hint[1]
-
-    def merit(delimiter: str) -> tuple[bool, int, bool]:
-        top = _top(start, Dialect(delimiter), data)
-        header = recognise_header(top, data)
-        widths = {len(cells) for _, cells in top}
-        if header:
-            return True, len(header[1]), False
-        return False, 0, delimiter == usual == "\t" or (len(widths) == 1 and widths != {1})
-
-    # Those that do not occur all leave the lines whole, so the first stands for them all.
-    candidates = dict.fromkeys(usual + DELIMITERS)
-    absent = [delimiter for delimiter in candidates if not any(delimiter in line for line in start)]
-    return max((delimiter for delimiter in candidates if delimiter not in absent[1:]), key=merit)
+def _top(start: list[str], dialect: Dialect) -> list[Line]:
+    rows = dialect.rows(start, 1, iter(()))
+    return [Line(line, cells if isinstance(cells, list) else [text]) for line, cells, text in rows]

@@ -1,249 +1,128 @@
-"""One JSON document, read a value at a time: a list of rows, rows keyed by id, or an object around a list."""
+"""One JSON document: a list of rows, rows keyed by id, or an object around a list."""
 
-import json
+import io
 import re
-from collections import Counter
-from collections.abc import Iterator
-from contextlib import suppress
+from collections import Counter, deque
+from collections.abc import Iterable, Iterator
 from itertools import islice
-from pathlib import Path
-from typing import Any, NoReturn
+from typing import TextIO
 
 from jobs.reader.columns import is_known, may_be_prompt, named_columns, normalise
-from jobs.reader.formats.json_lines import TOO_DEEP, decode_value, json_record
-from jobs.reader.formats.table import FileTable, Record
-from jobs.reader.formats.text import read_text
-from jobs.reader.limits import MAX_LINE_CHARS
-from jobs.reader.settings import DataSettings
+from jobs.reader.doubts import METADATA, Doubts
+from jobs.reader.formats import text as blocks
+from jobs.reader.formats.json_rows import json_record
+from jobs.reader.formats.json_scanner import Item, Scanner
+from jobs.reader.formats.table import Details, Record, unreadable_as_settings_error
+from jobs.reader.formats.text import Block, Mark, TextTable
 from prompt_utils.errors import SettingsError
 
 SURVEYED_KEYS = 100
 METADATA_KEY = re.compile(
-    r"[$_]*(data(set)?_|schema_|format_|model_)?(version|name|title|description|author|licen[cs]e|comment|notes?|schema|source|url|date"
-    r"|dataset|model|language|(created|updated|generated)(_at|_by|_on)?)"
+    r"[$_]*(data(set)?_|schema_|format_|model_)?(version|name|title|description|author|licen[cs]e|comment"
+    r"|notes?|schema|source|url|date|dataset|model|language|(created|updated|generated)(_at|_by|_on)?)"
 )
-METADATA = 'metadata: this string lies among rows that are objects. Remove it, or write it as {"prompt": ...}'
-ROW_KEYS = {("prompt", '"'), ("messages", "["), ("body", "{")}  # With the first character of the value.
+ROW_KEYS = {("prompt", '"'), ("messages", "["), ("body", "{")}  # And how they open.
 
-Entry = tuple[int, Any, str, str | None]  # The line, the value, its text and its key.
-
-_COMMA = re.compile(r"[ \t\r\n]*,[ \t\r\n]*+(?=[^\]}])")
-_PLAIN_KEY = re.compile(r'"([^"\\\0-\x1f]*)"[ \t]*:[ \t]*')
-_NOT_SPACE = re.compile(r"[^ \t\r\n]")
+# The bracket that closes the rows. Rows with none follow each other, as in JSONL, however they are indented.
+LIST, KEYED, SEQUENCE = "]", "}", ""
 
 
-class JsonDocument(FileTable):
-    def __init__(self, path: Path, data: DataSettings) -> None:
-        super().__init__(path)
-        self.encoding = data.encoding
-        self._list_key: str | None = None
-        self._keyed = self._has_object_rows = False
-        scanner = self._scanner()
-        if scanner.peek() == "{":
-            self._survey(scanner, data)
-        elif data.split is not None:
-            raise SettingsError(f"{self.name} is one list, so data.split has nothing to choose.")
+class JsonDocument(TextTable):
+    def find_layout(self) -> Details:
+        with unreadable_as_settings_error(self.file.location), self.open() as text:
+            scanner = Scanner(text, self.name)
+            if scanner.peek() == "{":
+                return self._survey(scanner)
+            if self.data.split is not None:
+                raise SettingsError(f"{self.name} is one list, so data.split has nothing to choose.")
+            return {"closing": LIST if scanner.peek() == "[" else SEQUENCE}
 
-    def entries(self) -> Iterator[Entry]:
-        return (entry for entry in self._walk(self._scanner()) if entry[1] != {})
-
-    def parse(self, entry: Entry) -> Record:
-        line, value, text, key = entry
-        if "\n" in text:  # Only between tokens: a string cannot hold a raw one.
-            text = re.sub(r"[\r\n][ \t\r\n]*", "", text)
-        record = json_record(value, text, f"{self.name} line {line}", self.folder, key)
-        if self._has_object_rows and isinstance(value, str) and METADATA_KEY.fullmatch(normalise(key or "")):
-            record.fields, record.error = {}, METADATA
-        return record
-
-    def _scanner(self) -> "_Scanner":
-        return _Scanner(read_text(self.path, self.encoding), self.name)
-
-    def _walk(self, scanner: "_Scanner") -> Iterator[Entry]:
-        if self._keyed:
-            yield from scanner.keyed_items()
-        elif self._list_key is not None:
+    def cut(self, text: TextIO, doubts: Doubts) -> Iterator[Block]:
+        scanner = Scanner(text, self.name)
+        if "list" not in self.layout:
+            yield from self._cut_rows(scanner, doubts)
+        else:
             for key in scanner.members():
-                if key == self._list_key:
-                    yield from scanner.items()
+                if key == self.layout["list"]:
+                    yield from self._cut_rows(scanner, doubts)
                 else:
-                    scanner.skip()
-        elif scanner.peek() == "[":
-            yield from scanner.items()
-        else:  # One row, or several in a run, however they are indented.
-            while scanner.peek():
-                yield *scanner.value(), None
+                    deque(scanner.pass_value(), 0)
         if scanner.peek():
             scanner.fail("more follows the end of the document")
 
-    def _survey(self, scanner: "_Scanner", data: DataSettings) -> None:
+    def _cut_rows(self, scanner: Scanner, doubts: Doubts) -> Iterator[Block]:
+        if closing := self.layout["closing"]:
+            scanner.take("[" if closing == LIST else "{")
+        scanner.release()
+        items, notes, has_objects = [], [], False
+        for item in scanner.items(closing):
+            items.append(item)
+            has_objects = has_objects or (isinstance(item.value, dict) and item.value != {})
+            if self.data.comments is None and _is_note(item):
+                notes.append(item)
+            if scanner.at > blocks.BLOCK_CHARS:
+                yield Block(*scanner.release(), self._rows(items))
+                items = []
+        yield Block(*scanner.release(), self._rows(items))
+        if closing:
+            scanner.take(closing)
+        for item in notes if has_objects else ():
+            doubts.note(METADATA, item.line, f'"{item.key}": {item.text}')
+
+    def split(self, text: str, mark: Mark) -> list[Item]:
+        return self._rows(Scanner(io.StringIO(text, ""), self.name, mark.line).items(self.layout["closing"]))
+
+    def _rows(self, items: Iterable[Item]) -> list[Item]:
+        skips = self.data.comments == "skip"
+        return [item for item in items if item.value != {} and not (skips and _is_note(item))]
+
+    def inspect(self, block: Block) -> None:
+        if (watch := self.options.watch) and watch.is_in(block.text):
+            for item in block.entries:
+                watch.check(self.parse(item))
+
+    def parse(self, entry: Item) -> Record:
+        line, value, text, key = entry
+        if "\n" in text:  # Only between tokens: a string cannot hold a raw one.
+            text = re.sub(r"[\r\n][ \t\r\n]*", "", text)
+        return json_record(value, text, f"{self.name} line {line}", self.folder, key)
+
+    def _survey(self, scanner: Scanner) -> Details:
         """Tell what an object is from its first keys."""
-        named = named_columns(data)
-        kinds = {}
+        named, split = named_columns(self.data), self.data.split
+        kinds, plain_lengths = {}, {}  # How each value opens, and the length of each list with no objects.
         columns: Counter[str] = Counter()  # How many objects have each name that a prompt could be under.
         for key in islice(scanner.members(), SURVEYED_KEYS):
             kinds[key] = scanner.peek()
-            if key == data.split and kinds[key] == "[":
-                self._list_key = key
-                return
             if kinds[key] == "{":
-                columns.update(name for name in scanner.value()[1] if name in named or may_be_prompt(name))
-            else:
-                scanner.skip()
+                columns.update(name for name in scanner.item().value if name in named or may_be_prompt(name))
+            elif key == split and kinds[key] == "[":
+                return {"closing": LIST, "list": key}
+            elif dict not in (types := Counter(map(type, scanner.pass_value()))):
+                plain_lengths[key] = types.total()
         lists = [key for key, kind in kinds.items() if kind == "["]
         is_row = any(key in named or (normalise(key), kind) in ROW_KEYS for key, kind in kinds.items())
-        if data.split is None and (is_row or scanner.peek() == "{"):
-            return
+        if split is None and (is_row or scanner.peek() == "{"):
+            return {"closing": SEQUENCE}
         if not (lists or named) and (key := next(filter(is_known, kinds), "")):
             raise SettingsError(
                 f"In {self.name}, the key {key!r} could be a column or an id. If the file is one row, put it "
                 "in a list. If each key is an id, set data.prompt_column (to prompt, for plain strings)."
             )
-        if data.split is not None or len(lists) > 1:
+        if split is not None or len(lists) > 1:
             raise SettingsError(
                 f"Choose a list in {self.name} with data.split: {', '.join(lists) or 'none'}."
             )
-        if lists and self._is_dwarfed(lists[0], max(columns.values(), default=0)):
+        if not lists:
+            return {"closing": KEYED}
+        key, objects = lists[0], max(columns.values(), default=0)
+        if objects > max(plain_lengths.get(key, objects), 1) and not may_be_prompt(key):
             raise SettingsError(
-                f"In {self.name}, the rows could be the list {lists[0]!r} or the objects beside it. Set "
-                f"data.split={lists[0]} for the list. If it is metadata, remove it."
+                f"In {self.name}, the rows could be the list {key!r} or the objects beside it. Set "
+                f"data.split={key} for the list. If it is metadata, remove it."
             )
-        if lists:
-            self._list_key = lists[0]
-            self.notes = {"list": lists[0]}
-        else:
-            self._keyed = True
-            self._has_object_rows = bool(columns)
-
-    def _is_dwarfed(self, list_key: str, objects: int) -> bool:
-        """Whether so many objects that look like rows lie beside a list that does not."""
-        if objects < 2 or may_be_prompt(list_key):
-            return False
-        scanner = self._scanner()
-        for key in scanner.members():
-            if key == list_key:
-                break
-            scanner.skip()
-        items = [value for _, value, _, _ in islice(scanner.items(), objects)]
-        return len(items) < objects and not any(isinstance(item, dict) for item in items)
+        return {"closing": LIST, "list": key, "notes": {"list": key}}
 
 
-class _Scanner:
-    """Walks the outer brackets, and leaves each value inside to `json`, which keeps its text at hand."""
-
-    def __init__(self, pieces: Iterator[str], name: str) -> None:
-        self._pieces, self._name = pieces, name
-        self._text, self._at, self._line = "", 0, 1
-
-    def peek(self) -> str:
-        """The next character that is not a space, or nothing at the end."""
-        while not (match := _NOT_SPACE.search(self._text, self._at)):
-            self._advance(len(self._text))
-            if not self._refill():
-                return ""
-        if match.start() > self._at:
-            self._advance(match.start())
-        return match[0]
-
-    def value(self) -> tuple[int, Any, str]:
-        self.peek()
-        while True:
-            try:
-                value, end = decode_value(self._text, self._at)
-            except json.JSONDecodeError as error:
-                at = self._at
-                cut_short = error.msg.startswith("Unterminated") or len(self._text) - error.pos < 16
-                if not (cut_short and self._refill()):
-                    self._line += error.doc.count("\n", at, error.pos)
-                    self.fail(error.msg.removesuffix(" at").removesuffix(" starting"))
-            except RecursionError:
-                self.fail(TOO_DEEP)
-            except ValueError:
-                self.fail("a number has too many digits")
-            else:
-                # A number near the end of the text may have been cut in two.
-                if len(self._text) - end > 2 or not self._refill():
-                    entry = self._line, value, self._text[self._at : end]
-                    self._advance(end)
-                    return entry
-
-    def items(self) -> Iterator[Entry]:
-        for _ in self._between("[", "]"):
-            yield from self._items_at_hand()
-            yield *self.value(), None
-
-    def keyed_items(self) -> Iterator[Entry]:
-        for _ in self._between("{", "}"):
-            yield from self._items_at_hand(keyed=True)
-            key = self._key()
-            yield *self.value(), key
-
-    def _items_at_hand(self, keyed: bool = False) -> Iterator[Entry]:
-        """The quick way through items that lie whole in the text, and have another after them."""
-        text, key = self._text, None
-        with suppress(ValueError, RecursionError):  # `value` meets it again, and knows what to do.
-            while True:
-                start = self._at
-                if keyed:
-                    if not (named := _PLAIN_KEY.match(text, start)):
-                        return
-                    key, start = named[1], named.end()
-                value, end = decode_value(text, start)
-                if not (comma := _COMMA.match(text, end)):
-                    return
-                yield self._line, value, text[start:end], key
-                self._at = comma.end()
-                self._line += text.count("\n", start, self._at)
-
-    def members(self) -> Iterator[str]:
-        """The caller takes or skips each key's value."""
-        return (self._key() for _ in self._between("{", "}"))
-
-    def _key(self) -> str:
-        if self.peek() != '"':
-            self.fail("Expecting a key in double quotes")
-        key = self.value()[1]
-        self._take(":")
-        return key
-
-    def skip(self) -> None:
-        if self.peek() != "[":
-            self.value()
-            return
-        for _ in self.items():
-            pass
-
-    def fail(self, reason: str) -> NoReturn:
-        raise SettingsError(f"{self._name} line {self._line} is not valid JSON: {reason}.")
-
-    def _between(self, opening: str, closing: str) -> Iterator[None]:
-        self._take(opening)
-        while self.peek() != closing:
-            yield
-            if self.peek() != closing:
-                self._take(",")
-        self._take(closing)
-
-    def _take(self, character: str) -> None:
-        if (found := self.peek()) != character:
-            self.fail(f"Expecting {character!r}" if found else "the file ends too soon")
-        self._at += 1
-
-    def _advance(self, to: int) -> None:
-        self._line += self._text.count("\n", self._at, to)
-        self._at = to
-
-    def _refill(self) -> bool:
-        """At least double what is held, so that a long value is not parsed over and over."""
-        held = len(self._text) - self._at
-        if held > MAX_LINE_CHARS:
-            self.fail(f"one value has over {MAX_LINE_CHARS:,} characters")
-        fresh, size = [], 0
-        for piece in self._pieces:
-            fresh.append(piece)
-            size += len(piece)
-            if size > held:
-                break
-        if size:
-            self._text, self._at = "".join([self._text[self._at :], *fresh]), 0
-        return size > 0
+def _is_note(item: Item) -> bool:
+    return bool(item.key and isinstance(item.value, str) and METADATA_KEY.fullmatch(normalise(item.key)))

@@ -1,19 +1,25 @@
-"""What every format provides: a cheap entry per row, which is parsed only if the row is wanted."""
+"""What every format provides: one pass that cuts a file into blocks, and the rows of any block."""
 
 import datetime
 import json
 import math
+import posixpath
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import chain, repeat
-from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
-from jobs.reader.digest import digest_files, digest_of
-from jobs.reader.rows import EarlierSample
+from jobs.reader.files import File
+from jobs.reader.rows import EarlierSample, InputChanged
+from jobs.reader.settings import DataSettings
 from prompt_utils.errors import SettingsError
+
+Details = dict[str, Any]  # Plain JSON. `counts` holds each block's number of rows.
+
+
+class NoRows(SettingsError):
+    """A file is empty, which is no fault in one of many."""
 
 
 @dataclass(slots=True)
@@ -23,92 +29,97 @@ class Record:
     fields: Mapping[str, Any]
     source: str
     place: str
-    folder: Path = Path()  # Where its relative image paths start.
+    folder: str = ""  # Where its relative image paths start.
     key: str | None = None  # An id that the format gives, such as a file's name.
     error: str | None = None
     earlier: Sequence[EarlierSample] = ()
-    file: str | None = None
+    file: str | None = None  # Set where it is not the table's own file.
     page: int | None = None
 
 
 def bad_record(text: str, place: str, error: str) -> Record:
-    return Record({}, to_json({"line": text[:1000]}), place, Path(), error=error)
+    return Record({}, to_json({"line": text[:1000]}), place, error=error)
+
+
+class Batch(Protocol):
+    """An entry for each of some rows. Only the entries that are wanted get parsed."""
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, rows: slice, /) -> Sequence[Any]: ...
+
+
+class Watch(Protocol):
+    """Stops a job whose rows hold something that it would drop."""
+
+    def is_in(self, text: str) -> bool:
+        """Whether this JSON text is worth parsing and checking."""
+
+    def check(self, record: Record) -> None: ...
+
+
+class Scan(NamedTuple):
+    size: int
+    digest: str
+    details: Details
+
+
+@dataclass(frozen=True)
+class Options:
+    data: DataSettings
+    takes_images: bool
+    watch: Watch | None = None
+    is_hub_dataset: bool = False
 
 
 class Table(ABC):
-    name: str
-    paths: Sequence[Path] = ()
-    header: Sequence[str] | None = None  # None where each row has keys of its own.
-    notes: Mapping[str, str] = {}  # Choices made in reading it, for people to check.
     is_sheet = False  # Whether a cell may hold the error of a formula.
 
+    def __init__(self, file: File, options: Options, layout: Details | None = None) -> None:
+        """With the `layout` that an index has stored, nothing is read."""
+        self.file, self.name, self.options, self.data = file, file.name, options, options.data
+        self.folder = posixpath.dirname(file.location)
+        self.layout = self.find_layout() if layout is None else layout
+
+    def find_layout(self) -> Details:
+        """What the top of the file says about all its rows, such as their header."""
+        return {}
+
+    @property
+    def header(self) -> Sequence[str] | None:
+        """None where each row has keys of its own."""
+        return self.layout.get("header")
+
+    @property
+    def notes(self) -> Mapping[str, str]:
+        """Choices made in reading it, for people to check."""
+        return self.layout.get("notes", {})
+
     @abstractmethod
-    def entries(self) -> Iterator[Any]:
-        """Yield a token for each row that is not wholly empty, doing as little as possible."""
+    def head(self) -> Iterator[Record]:
+        """The rows from the top, with no index."""
+
+    @abstractmethod
+    def scan(self, previous: Details | None) -> Scan:
+        """Index the rows that are not wholly empty. Any doubt raises SettingsError."""
+
+    @abstractmethod
+    def batches(self, details: Details, block: int) -> Iterator[Batch]:
+        """Raises InputChanged rather than yield entries from other bytes than were scanned."""
 
     @abstractmethod
     def parse(self, entry: Any) -> Record:
-        """Read the entry that was yielded last. A bad row gives a record with `error` set."""
-
-    def records(self) -> Iterator[Record]:
-        return map(self.parse, self.entries())
-
-    def count(self) -> int:
-        return sum(1 for _ in self.entries())
-
-    def digest(self) -> str:
-        return digest_files(self.paths)
-
-
-class FileTable(Table):
-    def __init__(self, path: Path) -> None:
-        self.path, self.paths, self.name, self.folder = path, [path], path.name, path.parent
-
-
-class SinglePrompt(Table):
-    name = "prompt"
-    header = ("prompt",)
-
-    def __init__(self, prompt: str) -> None:
-        self.prompt = prompt
-
-    def entries(self) -> Iterator[dict[str, str]]:
-        yield {"prompt": self.prompt}
-
-    def parse(self, entry: dict[str, str]) -> Record:
-        return Record(entry, to_json(entry), "prompt", Path())
-
-    def digest(self) -> str:
-        return digest_of([self.prompt])
-
-
-class Chain(Table):
-    """Files end to end, each opened when it is reached."""
-
-    def __init__(self, name: str, paths: Sequence[Path], open_file: Callable[[Path], Table]) -> None:
-        self.name, self.paths, self._open = name, paths, open_file
-        first = open_file(paths[0])
-        self.header, self.notes = first.header, {**first.notes, "files": str(len(paths))}
-        self.is_sheet = first.is_sheet
-
-    def entries(self) -> Iterator[tuple[Table, Any]]:
-        return chain.from_iterable(
-            zip(repeat(table), table.entries()) for table in map(self._open, self.paths)
-        )
-
-    def parse(self, entry: tuple[Table, Any]) -> Record:
-        return entry[0].parse(entry[1])
-
-    def count(self) -> int:
-        return sum(self._open(path).count() for path in self.paths)
+        """A bad row gives a record with `error` set."""
 
 
 @contextmanager
-def unreadable_as_settings_error(what: Path | str) -> Iterator[None]:
+def unreadable_as_settings_error(what: str, errors: type[Exception] = Exception) -> Iterator[None]:
     """For calls into a file format's library, each of which has many errors of its own for a damaged file."""
     try:
         yield
-    except Exception as error:
+    except (SettingsError, InputChanged):
+        raise
+    except errors as error:
         raise SettingsError(f"Cannot read {what}: {error}") from error
 
 

@@ -1,71 +1,160 @@
-"""Files as lines of text, and the format with a prompt on each."""
+"""Text files, cut into blocks of whole rows that can each be found again and checked."""
 
 import gzip
 import io
+import re
+import zlib
+from abc import abstractmethod
 from collections.abc import Iterator
-from functools import partial
-from itertools import chain
-from pathlib import Path
+from contextlib import ExitStack, contextmanager
+from typing import IO, Any, NamedTuple, TextIO
 
 import webencodings
+import xxhash
 
-from jobs.reader.formats.table import FileTable, Record, bad_record, to_json, unreadable_as_settings_error
+from jobs.reader.doubts import Doubts
+from jobs.reader.files import File
+from jobs.reader.formats.table import Batch, Details, Record, Scan, Table, unreadable_as_settings_error
 from jobs.reader.limits import MAX_LINE_CHARS
+from jobs.store.base import ObjectChanged
+from prompt_utils.errors import SettingsError
 
-BLOCK_BYTES = 1 << 16
-ENCODING_ADVICE = "Save the file as UTF-8, or name its encoding, as in data.encoding=windows-1252"
-TOO_LONG = f"line too long: the limit is {MAX_LINE_CHARS:,} characters"
+BLOCK_CHARS = 1 << 18
+_LONG_ROW_CHARS = 1000
+_BASE64_RUN = re.compile(r"(?<![\w+/\\])[\w+/\\]{1000,}+", re.ASCII)
+_SIGNS_OF_CHANGE = (FileNotFoundError, ObjectChanged, ValueError, EOFError, gzip.BadGzipFile, zlib.error)
 
 
-def decode(blocks: Iterator[bytes], encoding: str) -> Iterator[str]:
+def is_gzipped(name: str) -> bool:
+    return name.lower().endswith(".gz")
+
+
+def as_text(stream: IO[bytes], encoding: str) -> TextIO:
     """Bytes that are not text become lone surrogates, which later fail their row and no other."""
-    return webencodings.iter_decode(blocks, encoding, errors="surrogateescape")[0]
+    codec = webencodings.decode(stream.read(4), encoding)[1].codec_info.name
+    stream.seek(0)
+    text = io.TextIOWrapper(stream, codec, "surrogateescape", newline="")
+    if text.read(1) != "\ufeff":
+        text.seek(0)
+    return text
 
 
-def read_text(path: Path, encoding: str) -> Iterator[str]:
-    """Yield a file's text in pieces."""
-    opener = gzip.open if path.suffix.lower() == ".gz" else open
-    with unreadable_as_settings_error(path), opener(path, "rb") as file:
-        yield from decode(iter(partial(file.read, BLOCK_BYTES), b""), encoding)
+@contextmanager
+def open_text(file: File, encoding: str) -> Iterator[TextIO]:
+    with file.open() as stream:
+        plain: Any = gzip.GzipFile(fileobj=stream) if is_gzipped(file.name) else stream
+        with as_text(plain, encoding) as text:
+            yield text
 
 
-def read_lines(path: Path, encoding: str) -> Iterator[str]:
-    """Yield lines with their endings. Of one past the limit, only enough is kept to see that it is."""
-    return chain.from_iterable(_line_batches(read_text(path, encoding)))
+def read_line(text: TextIO, name: str, begun: int = 0) -> str:
+    """The next line, or the rest of one that has `begun` characters so far."""
+    line = text.readline(MAX_LINE_CHARS + 2)
+    if begun + len(line) > MAX_LINE_CHARS:
+        raise SettingsError(f"{name} has a line of over {MAX_LINE_CHARS:,} characters, which is the limit.")
+    return line
 
 
-def _line_batches(pieces: Iterator[str]) -> Iterator[list[str]]:
-    rest = ""
-    for piece in pieces:
-        if "\n" in piece or "\r" in piece or rest.endswith("\r"):
-            # Unlike str.splitlines, this leaves form feeds and Unicode separators inside their prompts.
-            lines = io.StringIO(rest + piece, newline="").readlines()
-            rest = "" if lines[-1].endswith("\n") else lines.pop()
-            yield lines
-        elif len(rest) <= MAX_LINE_CHARS:
-            rest += piece
-    if rest:
-        yield [rest]
+def read_whole_lines(text: TextIO, name: str) -> str:
+    """About a block."""
+    piece = text.read(BLOCK_CHARS)
+    return piece + read_line(text, name, len(piece) - 1 - max(piece.rfind("\n"), piece.rfind("\r")))
 
 
-class TextLines(FileTable):
-    header: tuple[str, ...] | None = ("prompt",)
+def split_lines(text: str) -> list[str]:
+    """Unlike str.splitlines, this leaves form feeds and Unicode separators inside their prompts."""
+    return io.StringIO(text, newline="").readlines()
 
-    def __init__(self, path: Path, encoding: str) -> None:
-        super().__init__(path)
-        self.encoding = encoding
 
-    def entries(self) -> Iterator[tuple[int, str]]:
-        lines = enumerate(read_lines(self.path, self.encoding), 1)
-        return (entry for entry in lines if not entry[1].isspace())
+class Mark(NamedTuple):
+    """Where a block starts."""
 
-    def parse(self, entry: tuple[int, str]) -> Record:
-        number, line = entry
-        place = f"{self.name} line {number}"
-        if len(line) > MAX_LINE_CHARS:
-            return bad_record(line, place, TOO_LONG)
-        return self.parse_line(line, place)
+    position: int  # From `tell`, at or before the block.
+    skip: int  # Characters from there to the block.
+    offset: int  # Characters from the top of the file.
+    line: int
+    state: Any = None  # What the format must know of the lines above.
 
-    def parse_line(self, line: str, place: str) -> Record:
-        prompt = line.rstrip("\r\n")
-        return Record({"prompt": prompt}, f'{{"prompt": {to_json(prompt)}}}', place, self.folder)
+
+class Block(NamedTuple):
+    mark: Mark
+    text: str
+    entries: list[Any]
+
+
+class TextTable(Table):
+    _gzip: tuple[ExitStack, TextIO, int] | None = None  # Kept open, at that offset.
+
+    @abstractmethod
+    def cut(self, text: TextIO, doubts: Doubts) -> Iterator[Block]:
+        """The whole file."""
+
+    @abstractmethod
+    def split(self, text: str, mark: Mark) -> list[Any]:
+        """The entries that `cut` gave for this block."""
+
+    def inspect(self, block: Block) -> None:
+        """Look at a block's rows during the pass."""
+
+    def finish(self, doubts: Doubts, counts: list[int]) -> None:
+        """Note the doubts that only the whole file shows."""
+
+    @contextmanager
+    def open(self) -> Iterator[TextIO]:
+        with open_text(self.file, self.data.encoding) as text:
+            yield text
+
+    def _blocks(self, doubts: Doubts) -> Iterator[Block]:
+        with unreadable_as_settings_error(self.file.location), self.open() as text:
+            yield from self.cut(text, doubts)
+
+    def head(self) -> Iterator[Record]:
+        return (self.parse(entry) for block in self._blocks(Doubts(self.name)) for entry in block.entries)
+
+    def scan(self, previous: Details | None) -> Scan:
+        doubts, whole = Doubts(self.name), xxhash.xxh3_128()
+        blocks, counts, size = [], [], 0
+        for block in self._blocks(doubts):
+            self.inspect(block)
+            data = _encoded(block.text)
+            whole.update(data)
+            if block.entries:
+                blocks.append([len(block.text), xxhash.xxh3_64_hexdigest(data), *block.mark])
+                counts.append(len(block.entries))
+                may_hold_pictures = len(data) > _LONG_ROW_CHARS * len(block.entries)
+                size += len(_encoded(_BASE64_RUN.sub("", block.text)) if may_hold_pictures else data)
+        self.finish(doubts, counts)
+        doubts.ask()
+        return Scan(size, whole.hexdigest(), {"counts": counts, "blocks": blocks})
+
+    def batches(self, details: Details, block: int) -> Iterator[Batch]:
+        length, digest, *place = details["blocks"][block]
+        mark = Mark(*place)
+        try:
+            text = (self._read_on if is_gzipped(self.name) else self._read_at)(mark, length)
+        except _SIGNS_OF_CHANGE:
+            raise self.file.changed() from None
+        if xxhash.xxh3_64_hexdigest(_encoded(text)) != digest:
+            raise self.file.changed()
+        yield self.split(text, mark)
+
+    def _read_at(self, mark: Mark, length: int) -> str:
+        with self.open() as text:
+            text.seek(mark.position)
+            return text.read(mark.skip + length)[mark.skip :]
+
+    def _read_on(self, mark: Mark, length: int) -> str:
+        """Gzip can only be read from the top, so go on from the last block if this one lies below it."""
+        kept, self._gzip = self._gzip, None
+        if kept is None or kept[2] > mark.offset:
+            kept = (stack := ExitStack()), stack.enter_context(self.open()), 0
+        stack, text, offset = kept
+        for start in range(offset, mark.offset, BLOCK_CHARS):
+            text.read(min(BLOCK_CHARS, mark.offset - start))
+        found = text.read(length)
+        self._gzip = stack, text, mark.offset + length
+        return found
+
+
+def _encoded(text: str) -> bytes:
+    return text.encode(errors="surrogatepass")

@@ -1,32 +1,17 @@
-"""JSONL: a JSON value on each line."""
+"""A JSON value as a row."""
 
 import json
-from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 from jobs.reader.formats.table import Record, bad_record
-from jobs.reader.formats.text import TextLines, read_lines
 from jobs.reader.limits import MAX_JSON_DEPTH
 
 TOO_DEEP = f"nested too deeply: the limit is {MAX_JSON_DEPTH} levels of JSON"
-EMPTY_ROWS = ("", "{}")
 
 decode_value = json.JSONDecoder().raw_decode
 
 
-class JsonLines(TextLines):
-    header = None
-
-    def entries(self) -> Iterator[tuple[int, str]]:
-        lines = enumerate(map(str.strip, read_lines(self.path, self.encoding)), 1)
-        return (entry for entry in lines if entry[1] not in EMPTY_ROWS)
-
-    def parse_line(self, line: str, place: str) -> Record:
-        return parse_json(line, place, self.folder)
-
-
-def parse_json(text: str, place: str, folder: Path) -> Record:
+def parse_json(text: str, place: str, folder: str) -> Record:
     try:
         value, end = decode_value(text)
     except RecursionError:
@@ -42,7 +27,7 @@ def parse_json(text: str, place: str, folder: Path) -> Record:
     return bad_record(text, place, error)
 
 
-def json_record(value: Any, text: str, place: str, folder: Path, key: str | None = None) -> Record:
+def json_record(value: Any, text: str, place: str, folder: str, key: str | None = None) -> Record:
     """The record of `value`, which was written as `text`. What is not an object is the prompt itself."""
     if len(text) > 2 * MAX_JSON_DEPTH and _too_deep(value, text):
         return Record({}, "{}", place, folder, key, TOO_DEEP)

@@ -1,0 +1,137 @@
+"""Chooses the format of one file, by its name and its first lines."""
+
+import difflib
+import os
+import re
+from importlib import import_module
+from itertools import islice
+
+from jobs.reader.cells import ENCODING_ADVICE
+from jobs.reader.columns import is_known, is_prompt_name, named_columns
+from jobs.reader.doubts import opens_like_comment
+from jobs.reader.files import File
+from jobs.reader.formats.header import MARGIN_ROWS
+from jobs.reader.formats.json_rows import parse_json
+from jobs.reader.formats.table import Table, unreadable_as_settings_error
+from jobs.reader.formats.text import is_gzipped, open_text, read_line
+from jobs.reader.images import is_picture_name
+from jobs.reader.settings import DataSettings
+from prompt_utils.errors import SettingsError
+
+# Each format's suffixes, and its table. A format's library is imported only when it is needed.
+_FORMATS = {
+    "jsonl": ((".jsonl", ".ndjson"), "lines.JsonLines"),
+    "json": ((".json",), "json_document.JsonDocument"),
+    "yaml": ((".yaml", ".yml"), "yaml_document.YamlDocument"),
+    "csv": ((".csv",), "delimited.Csv"),
+    "tsv": ((".tsv",), "delimited.Tsv"),
+    "text": ((".txt",), "lines.PromptLines"),
+    "xlsx": ((".xlsx", ".xlsm"), "workbook.Workbook"),
+    "parquet": ((".parquet",), "arrow.Parquet"),
+    "arrow": ((".arrow",), "arrow.ArrowStream"),
+    "webdataset": ((".tar",), "tar.Shard"),
+}
+SUFFIXES = {suffix: kind for kind, (suffixes, _) in _FORMATS.items() for suffix in suffixes}
+FORMAT_NAMES = (*_FORMATS, "files")
+BINARY_FORMATS = ("xlsx", "parquet", "arrow", "webdataset")
+SNIFFED_LINES = 20
+SNIFFED_CHARS = 1 << 16
+
+
+def _suffix(name: str) -> str:
+    return os.path.splitext(name.lower().removesuffix(".gz"))[1]
+
+
+def format_of(name: str) -> str | None:
+    return SUFFIXES.get(_suffix(name))
+
+
+def likely_suffix(name: str) -> str | None:
+    """The known suffix that this name's may be a slip for."""
+    suffix = _suffix(name)
+    swapped = [known for known in SUFFIXES if sorted(known) == sorted(suffix)]
+    return next(iter(swapped or difflib.get_close_matches(suffix, SUFFIXES, 1, 0.8)), None)
+
+
+def table_class(kind: str) -> type[Table]:
+    module, _, name = _FORMATS[kind][1].partition(".")
+    return getattr(import_module(f"jobs.reader.formats.{module}"), name)
+
+
+def choose_format(file: File, data: DataSettings) -> str:
+    kind = "webdataset" if data.format == "files" else data.format or format_of(file.name)
+    if kind is None:
+        likely = likely_suffix(file.name)
+        raise SettingsError(
+            f"The name {file.name} does not tell a format that can be read. "
+            + (f"If it is a {likely} file, set data.format={SUFFIXES[likely]}. " if likely else "")
+            + f"The formats are: {', '.join(FORMAT_NAMES)}."
+        )
+    if kind in BINARY_FORMATS:
+        if is_gzipped(file.name):
+            raise SettingsError(f"{file.name} cannot be read while it is compressed. Run gunzip on it first.")
+        return kind
+    with unreadable_as_settings_error(file.location), open_text(file, data.encoding) as text:
+        start = text.read(SNIFFED_CHARS)
+    if start.count("\0", 0, 100) > 4 or start.startswith(("PK\3\4", "\x1f\udc8b")):
+        raise SettingsError(
+            f"{file.name} is not {data.encoding} text: it is a binary file, UTF-32, or UTF-16 with no "
+            f"byte-order mark. {ENCODING_ADVICE}."
+        )
+    if data.format is None and kind == "text":
+        return _what_txt_holds(file, data)
+    if data.format is None and kind in ("json", "jsonl"):
+        return _what_json_holds(file, data, kind, start)
+    return kind
+
+
+def first_lines(file: File, encoding: str, count: int) -> list[str]:
+    with unreadable_as_settings_error(file.location), open_text(file, encoding) as text:
+        return list(islice(filter(None, map(str.strip, iter(lambda: read_line(text, file.name), ""))), count))
+
+
+def _is_object(line: str) -> bool:
+    return line.startswith("{") and parse_json(line, "", "").error is None
+
+
+def _what_txt_holds(file: File, data: DataSettings) -> str:
+    """A table that is only named .txt must not run with its ids and answers inside the prompts."""
+    lines = [line for line in first_lines(file, data.encoding, SNIFFED_LINES) if not opens_like_comment(line)]
+    if 2 * sum("\t" in line for line in lines) > len(lines):
+        return "tsv"
+    is_mostly_json = 2 * sum(map(_is_object, lines)) > len(lines)
+    if lines and is_mostly_json != _is_object(lines[0]):
+        raise SettingsError(
+            f"Some lines of {file.name} are JSON objects, and some are not. Set data.format=jsonl, or "
+            "data.format=text if each whole line is a prompt."
+        )
+    if is_mostly_json:
+        return "jsonl"
+    if re.match(r'\[\s*("[^"]*"\s*,|\{\s*")', "".join(lines)):
+        return "json"
+    rows = [re.split("[,;|\t]", line.replace('"', "")) for line in lines]
+    named = set(named_columns(data)) - {"prompt", "0"}
+    return "csv" if named or data.header_line or (rows and _is_table(rows)) else "text"
+
+
+def _is_table(rows: list[list[str]]) -> bool:
+    """Whether it starts with a header, or has a column of pictures."""
+    if any(any(map(is_prompt_name, row)) and all(map(str.isidentifier, row)) for row in rows[:MARGIN_ROWS]):
+        return True
+    first = rows[0]
+    known = sum(map(is_known, first))
+    if known > 1 or (known and len(first) > 1 and all(map(str.isidentifier, first))):
+        return True
+    return all(len(row) > 1 and any(map(is_picture_name, row)) for row in rows)
+
+
+def _what_json_holds(file: File, data: DataSettings, named: str, start: str) -> str:
+    """Each of .json and .jsonl is often given to the other."""
+    if start.lstrip().startswith("["):
+        lines = first_lines(file, data.encoding, 2) if named == "jsonl" else []
+        return "jsonl" if len(lines) == 2 and lines[0].endswith("]") else "json"
+    if named == "jsonl":
+        return "json" if re.match(r'\s*\{\s*[\r\n]\s*"', start) else "jsonl"
+    # Only the start is looked at, since a whole document may be on one line.
+    first, newline, rest = start.lstrip().partition("\n")
+    return "jsonl" if newline and rest.strip() and _is_object(first.strip()) else "json"

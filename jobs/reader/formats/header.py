@@ -1,0 +1,183 @@
+"""Which row of a table is its header, and what the columns are called."""
+
+import re
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import NamedTuple
+
+from jobs.reader.columns import is_known, is_prompt_name, named_columns, normalise
+from jobs.reader.formats.table import Details, NoRows
+from jobs.reader.images import is_picture_name
+from jobs.reader.settings import DataSettings
+from prompt_utils.errors import SettingsError
+
+TOP_ROWS = 30  # Among which the header is looked for.
+MARGIN_ROWS = 3  # The most that a title or a footer takes up, where its width does not give it away.
+
+is_number = re.compile(r"\s*-?\d+(\.\d+)?\s*").fullmatch
+
+
+class Line(NamedTuple):
+    number: int
+    cells: list[str]  # None at all for an empty line.
+
+
+def filled(cells: Sequence[str]) -> list[str]:
+    return [cell for cell in cells if cell.strip()]
+
+
+def filled_rows(top: Sequence[Line], data: DataSettings) -> list[Line]:
+    return [row for row in top if filled(row.cells)][: (data.header_line or 0) + TOP_ROWS]
+
+
+def find_header(top: Sequence[Line], data: DataSettings) -> Line | None:
+    """The first row that names a column we know or were told of, with only titles above it."""
+    rows = filled_rows(top, data)
+    if data.header_line is not None:
+        return next((row for row in rows if row.number == data.header_line), None)
+    lone = None  # Either a lone column, or a title such as "Prompts".
+    for position, row in enumerate(rows):
+        if _names_columns(row, data) and all(_is_title_of(above, row) for above in rows[:position]):
+            if len(filled(row.cells)) == 1:
+                lone = row
+            elif (
+                lone is None or is_plainly_header(row) or (not _says_prompt(lone) and _heads_table(row, rows))
+            ):
+                return row
+    if lone and _says_prompt(lone):
+        return lone
+    # Over a lone column, a title is as wide as the header, and only an empty row sets it apart.
+    if lone or all(len(filled(row.cells)) == 1 for row in rows):
+        for above, row in pairwise(top):
+            is_near = row in rows[1 : MARGIN_ROWS + 1] and len(filled(row.cells)) == 1
+            if is_near and len(above.cells) != 1 and not filled(above.cells) and _names_columns(row, data):
+                return row
+    return lone
+
+
+def is_by_number(data: DataSettings) -> bool:
+    """Whether the settings allow a table with no header."""
+    named = named_columns(data)
+    return data.header_line == 0 or (data.header_line is None and "".join(named).isdecimal())
+
+
+def table_layout(name: str, unit: str, top: Sequence[Line], data: DataSettings) -> Details:
+    """Raises SettingsError unless the header, or the lack of one, is certain."""
+    if not (rows := filled_rows(top, data)):
+        raise NoRows(f"{name} has no rows.")
+    header = find_header(top, data)
+    if header is None and not is_by_number(data):
+        raise SettingsError(_no_header(name, unit, rows[0], data))
+    header = header or Line(0, [""] * max(len(row.cells) for row in rows))
+    if data.header_line is None and (rival := _rival(header, rows, data)):
+        raise uncertain_header(name, unit, [header, rival])
+    where = f"{unit} {header.number}" if header.number else "none"
+    notes = {} if header == rows[0] else {"header": where}
+    if data.footer_rows:
+        notes["footer"] = f"the last {data.footer_rows} left out"
+    names = _column_names(name, header.cells, named_columns(data))
+    return {"header": names, "header_line": header.number, "header_cells": header.cells, "notes": notes}
+
+
+def _names_columns(row: Line, data: DataSettings) -> bool:
+    asked, cells = named_columns(data), row.cells
+    named = {normalise(name) for name in asked if not name.isdecimal()}
+    if any(map(is_picture_name, cells)):
+        return False
+    if asked and not named:
+        cells = [cells[number] for number in map(int, asked) if number < len(cells)]
+    return any(is_known(cell) or (named and normalise(cell) in named) for cell in cells)
+
+
+def _is_title_of(above: Line, row: Line) -> bool:
+    """A title fills fewer cells. So does the header that pandas writes, which is blank above its index."""
+    index = next(position for position, cell in enumerate(above.cells) if cell.strip())
+    is_indexed = index in (1, 2) and len(filled(above.cells)) == len(row.cells) - index
+    return len(filled(above.cells)) < len(filled(row.cells)) and not is_indexed
+
+
+def _says_prompt(row: Line) -> bool:
+    return "prompt" in map(normalise, row.cells)
+
+
+def is_plainly_header(row: Line) -> bool:
+    return sum(map(is_known, row.cells)) > 1 or any(map(is_prompt_name, row.cells))
+
+
+def _heads_table(header: Line, rows: Sequence[Line]) -> bool:
+    below = [len(row.cells) for row in rows if row.number > header.number]
+    return 2 * below.count(len(header.cells)) > len(below)
+
+
+def _rival(header: Line, rows: Sequence[Line], data: DataSettings) -> Line | None:
+    """Another line that could be the header. Line 0 stands for none."""
+    above = [row for row in rows if row.number < header.number]
+    below = [row for row in rows if row.number > header.number]
+    if not header.number and _stands_out(rows):
+        return rows[0]
+    for row in above:
+        is_title = re.fullmatch(r"[A-Z]\w+[sS]", filled(row.cells)[0].strip())  # As "Questions" is.
+        is_padded = len(row.cells) == len(header.cells)
+        if _names_columns(row, data) and not (is_title and (is_padded or is_plainly_header(header))):
+            return row
+    is_lone = len(filled(header.cells)) == 1
+    if above and not (is_lone or is_plainly_header(header) or _heads_table(header, rows)):
+        return above[0]
+    if is_number(header.cells[0]) and (above or not _says_prompt(header)):  # As a row's id would be.
+        return above[0] if above else Line(0, [])
+    for row in () if _says_prompt(header) else below[:MARGIN_ROWS]:
+        cells = filled(row.cells)
+        if any(map(is_prompt_name, cells)) and (len(cells) == 1 or sum(map(is_known, cells)) > 1):
+            return row
+    return None
+
+
+def _stands_out(rows: Sequence[Line]) -> bool:
+    """Whether the first row counts the columns, or has text above a column of numbers or pictures."""
+    first, *others = (row.cells for row in rows)
+    if len(first) > 1 and filled(first) == [str(number) for number in range(len(filled(first)))]:
+        return True
+    return any(
+        not is_kind(column[0]) and all(map(is_kind, column[1:]))
+        for column in (zip(first, *others, strict=False) if others else ())
+        for is_kind in (is_number, is_picture_name)
+    )
+
+
+def _column_names(name: str, cells: list[str], named: list[str]) -> list[str]:
+    names: dict[str, None] = {}
+    for position, cell in enumerate(cells):
+        if cell in names and (cell in named or (is_known(cell) and not named)):
+            raise SettingsError(
+                f"{name} has two columns named {cell!r}. Rename one, or give its number from 0, "
+                f"as in data.prompt_column={position}."
+            )
+        column = cell if cell.strip() else str(position)
+        while column in names:
+            column += f"#{position}"
+        names[column] = None
+    return list(names)
+
+
+def _shown(row: Line) -> str:
+    return ", ".join(f"{position}: {cell[:40]!r}" for position, cell in enumerate(row.cells[:20]))
+
+
+def uncertain_header(name: str, unit: str, rivals: list[Line]) -> SettingsError:
+    shown = [f"  {unit} {row.number} holds {_shown(row)}" for row in sorted(rivals) if row.number]
+    ways = [f"data.header_line={n} for {f'{unit} {n}' if n else 'no header'}" for n, _ in sorted(rivals)]
+    return SettingsError(
+        "\n".join([f"The header of {name} is not certain:", *shown, f"Set {', or '.join(ways)}."])
+    )
+
+
+def _no_header(name: str, unit: str, first: Line, data: DataSettings) -> str:
+    wanted = " or ".join(map(repr, named_columns(data))) or "a prompt column"
+    return (
+        f"{name} has no header that names {wanted}. Its {unit} {first.number} holds {_shown(first)}.\n"
+        "If that is the header, name one with data.prompt_column. If it is a title, set "
+        "data.header_line. If there is no header, give columns by number, as in "
+        f"data.prompt_column={min(len(first.cells) - 1, 1)}."
+        + " If each whole line is a prompt, set data.format=text."
+        * (unit == "line")
+    )

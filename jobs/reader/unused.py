@@ -1,0 +1,97 @@
+"""Stops a job that would drop part of what a row asks, unless the user has said what the prompt is."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from jobs.reader.cells import cell, is_blank, list_in
+from jobs.reader.columns import BATCH_MESSAGES, normalise
+from jobs.reader.formats.table import Record
+from jobs.reader.roles import Roles
+from prompt_utils.errors import RowError, SettingsError
+
+# What an instruction is about, or its possible answers.
+MATERIAL = ("context", "passage", "input", "choices", "options")
+NESTED_INPUT = "instances.0.input"
+LETTERS = "ABCDEFGHIJ"  # Multiple-choice sets also give each option a column.
+# Beside a conversation, in chat datasets.
+CHAT_FIELDS = ("tools", "functions", "continue_final_message", "chat_template_kwargs")
+# Of an OpenAI request, what does not shape the reply.
+NEUTRAL_FIELDS = (
+    "messages",
+    "model",
+    "stream",
+    "stream_options",
+    "user",
+    "metadata",
+    "store",
+    "service_tier",
+)
+
+_KEYS = (*MATERIAL, *CHAT_FIELDS, "instances", "body", "tool_calls")
+_SPELLINGS = "|".join(form(key) for key in _KEYS for form in (str, str.title, str.upper))
+_KEY_IN_JSON = re.compile(rf'"(?:{_SPELLINGS}|B)"')
+
+
+class UnusedInput:
+    """A Watch."""
+
+    def __init__(self, roles: Roles) -> None:
+        self._roles = roles
+
+    def is_in(self, text: str) -> bool:
+        return _KEY_IN_JSON.search(text) is not None
+
+    def is_among(self, header: Sequence[str]) -> bool:
+        others = [name for name in header if name != self._roles.prompt]
+        return any(normalise(name) in _KEYS or name == "B" for name in others)
+
+    def check(self, record: Record) -> None:
+        fields, roles = record.fields, self._roles
+        if conversation := next((name for name in roles.messages if _is_given(cell(fields, name))), None):
+            if dropped := list(_dropped_chat_fields(fields, conversation)):
+                raise SettingsError(
+                    f"{record.place} has {', '.join(dropped)}, which genbatch cannot honour. To run only the "
+                    f"messages up to the last user turn, with the job's own settings, set "
+                    f"data.prompt_column={conversation}."
+                )
+        elif roles.prompt and isinstance(prompt := cell(fields, roles.prompt), str):
+            names = [name for name in fields if name != roles.prompt and normalise(name) in MATERIAL]
+            names += [NESTED_INPUT, *(LETTERS if "A" in fields and "B" in fields else "")]
+            if left := [name for name in names if not all(t in prompt for t in _texts(cell(fields, name)))]:
+                added = "".join(
+                    f" {name}. {{{name}}}" if name in LETTERS else f" {{{name}}}" for name in left
+                )
+                raise SettingsError(
+                    f"{record.place} has {', '.join(map(repr, left))} beside {roles.prompt!r}, and the model "
+                    f"would not see it. To send both, set data.template='{{{roles.prompt}}}{added}'. "
+                    f"To send {roles.prompt!r} alone, set data.prompt_column={roles.prompt}."
+                )
+
+
+def _is_given(value: Any) -> bool:
+    return not is_blank(value) and value not in ([], {}, "[]") and value is not False
+
+
+def _dropped_chat_fields(fields: Mapping[str, Any], conversation: str) -> Iterator[str]:
+    if conversation == BATCH_MESSAGES:
+        for name, value in fields["body"].items() if "body" in fields else ():
+            if name not in NEUTRAL_FIELDS and _is_given(value) != (name == "add_generation_prompt"):
+                yield f"body.{name}"
+    yield from (name for name in CHAT_FIELDS if _is_given(fields.get(name)))
+    turns = cell(fields, conversation)
+    if isinstance(turns, list) and any(isinstance(turn, dict) and turn.get("tool_calls") for turn in turns):
+        yield "tool_calls"
+
+
+def _texts(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        try:
+            value = list_in(value.strip())
+        except RowError:
+            value = value.strip()
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, list | dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from [str(item)] if isinstance(item, int | float) else _texts(item)
