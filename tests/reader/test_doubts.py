@@ -132,6 +132,12 @@ QUESTIONS = {
         "line 4 holds 0: 'prompt'",
         {"header_line=1": ["text", "prompt", "a fox"], "header_line=4": ["a fox"]},
     ),
+    "a cell that looks like a header": (
+        "p.csv",
+        ",Idea\n0,id;prompt\n1,a;b\n",
+        "line 2 holds 0: '0,id', 1: 'prompt'",
+        {"header_line=2": ["b"]},
+    ),
     "JSON among the lines of a list": (
         "p.txt",
         'a fox\n{"prompt": "an owl"}\n{"prompt": "a bee"}\n',

@@ -32,6 +32,7 @@ EXPORTS = {
     "empty-rows.csv": "\n" + CLEAN.replace("NA\n", 'NA\n,\n\n  \n"",""\n') + ",\n",
     "title.csv": "Prompts,\nMade in May\n,\n" + CLEAN,
     "all-quoted.csv": '"id","prompt"\n"007","NA"\n"8","null"\n"9",' + CLEAN.partition("9,")[2],
+    "centred-title.csv": ",Spring set\n" + CLEAN,
     "bare-title.csv": "Spring set\n\n" + CLEAN,
     "dated-title.csv": "Spring set,,,May\nid,prompt,a,b\n" + CLEAN.partition("\n")[2],
     "comments-above.csv": "# Spring set\n# Second draft\n" + CLEAN,
@@ -79,7 +80,16 @@ def test_a_lone_column_keeps_its_commas(tmp_path):
     assert prompts(path) == ["a fox, red; small", "an owl, grey"]
 
 
-@pytest.mark.parametrize("top", ["prompt", "Prompts\n\nprompt", "Prompts\nMade in May\n\ncaption"])
+@pytest.mark.parametrize(
+    "top",
+    [
+        "prompt",
+        "Prompts\n\nprompt",
+        "Prompts\nMade in May\n\ncaption",
+        'My list\n""\nprompt',
+        "# May\nprompt",
+    ],
+)
 def test_a_lone_column_is_told_from_its_title_and_from_its_prompts(tmp_path, top):
     path = write(tmp_path / "p.csv", f"{top}\na fox\nlogo, text, flat\nan owl\n")
     assert prompts(path) == ["a fox", "logo, text, flat", "an owl"]

@@ -17,6 +17,7 @@ from jobs.reader.formats.header import (
     find_header,
     is_by_number,
     is_plainly_header,
+    is_plural,
     table_layout,
     uncertain_header,
 )
@@ -157,7 +158,7 @@ class Csv(TextTable):
         tops = {mark: _top(start, Dialect(mark, self.data.quotes != "literal")) for mark in used}
         headers = {mark: header for mark, top in tops.items() if (header := find_header(top, self.data))}
         if headers:
-            return self._with_first_header(headers)
+            return self._with_first_header(headers, tops[usual])
         widths = {mark: [len(row.cells) for row in filled_rows(top, self.data)] for mark, top in tops.items()}
         cutting = [mark for mark in used if widths[mark] and widths[mark][0] > 1]
         even = [mark for mark in cutting if len(set(widths[mark])) == 1]
@@ -170,13 +171,25 @@ class Csv(TextTable):
             )
         return (even or cutting or [usual])[0]
 
-    def _with_first_header(self, headers: dict[str, Line]) -> str:
+    def _with_first_header(self, headers: dict[str, Line], usual: list[Line]) -> str:
         """A row of one cell may be a title, so it counts only if no delimiter finds a wider header."""
         wide = {mark: header for mark, header in headers.items() if len(header.cells) > 1} or headers
         best = min(wide, key=lambda mark: (wide[mark].number, -len(wide[mark].cells)))
         for other in wide.values():
             if other.number != wide[best].number and len(other.cells) > 1 and is_plainly_header(other):
                 raise uncertain_header(self.name, "line", [wide[best], other])
+        # The usual delimiter may cut an even table, one of whose cells only looks like a header.
+        first, is_even = usual[0], len({len(row.cells) for row in usual}) == 1
+        is_title = best in "".join(first.cells) or (
+            len(first.cells) == 1 and (" " in first.cells[0] or is_plural(first))
+        )
+        if (
+            best not in (self.usual_delimiter, WHOLE_LINE)
+            and wide[best].number > 1
+            and is_even
+            and not is_title
+        ):
+            raise uncertain_header(self.name, "line", [first, wide[best]])
         return best
 
 

@@ -6,6 +6,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from jobs.reader.columns import is_known, is_prompt_name, named_columns, normalise
+from jobs.reader.doubts import opens_like_comment
 from jobs.reader.formats.table import Details, NoRows
 from jobs.reader.images import is_picture_name
 from jobs.reader.settings import DataSettings
@@ -35,22 +36,26 @@ def find_header(top: Sequence[Line], data: DataSettings) -> Line | None:
     rows = filled_rows(top, data)
     if data.header_line is not None:
         return next((row for row in rows if row.number == data.header_line), None)
+    if not rows:
+        return None
     lone = None  # Either a lone column, or a title such as "Prompts".
     for position, row in enumerate(rows):
-        if _names_columns(row, data) and all(_is_title_of(above, row) for above in rows[:position]):
-            if len(filled(row.cells)) == 1:
-                lone = row
-            elif (
-                lone is None or is_plainly_header(row) or (not _says_prompt(lone) and _heads_table(row, rows))
-            ):
-                return row
+        if not (_names_columns(row, data) and all(_is_title_of(above, row) for above in rows[:position])):
+            continue
+        if _is_lone(row):
+            lone = row
+        elif lone is None or is_plainly_header(row):
+            return row
+        elif not _says_prompt(lone) and (_heads_table(row, rows) or _is_caption_of(lone, row, rows)):
+            return row  # Otherwise it is a prompt such as "logo, text, flat", below a lone column's header.
     if lone and _says_prompt(lone):
         return lone
     # Over a lone column, a title is as wide as the header, and only an empty row sets it apart.
-    if lone or all(len(filled(row.cells)) == 1 for row in rows):
+    if lone or all(map(_is_lone, rows)):
         for above, row in pairwise(top):
-            is_near = row in rows[1 : MARGIN_ROWS + 1] and len(filled(row.cells)) == 1
-            if is_near and len(above.cells) != 1 and not filled(above.cells) and _names_columns(row, data):
+            # A CSV writer gives a row with one empty cell as "", and a column's name is seldom a phrase.
+            is_gap = not filled(above.cells) and (len(above.cells) != 1 or " " in rows[0].cells[0])
+            if row in rows[1 : MARGIN_ROWS + 1] and is_gap and _is_lone(row) and _names_columns(row, data):
                 return row
     return lone
 
@@ -91,9 +96,27 @@ def _names_columns(row: Line, data: DataSettings) -> bool:
 
 def _is_title_of(above: Line, row: Line) -> bool:
     """A title fills fewer cells. So does the header that pandas writes, which is blank above its index."""
-    index = next(position for position, cell in enumerate(above.cells) if cell.strip())
-    is_indexed = index in (1, 2) and len(filled(above.cells)) == len(row.cells) - index
-    return len(filled(above.cells)) < len(filled(row.cells)) and not is_indexed
+    blank = next(position for position, cell in enumerate(above.cells) if cell.strip())
+    is_indexed = blank in (1, 2) and len(filled(above.cells)) == len(row.cells) - blank
+    if is_indexed and not (is_known(row.cells[0]) and is_plainly_header(row)):
+        return False
+    return len(filled(above.cells)) < len(filled(row.cells)) or bool(opens_like_comment(above.cells[0]))
+
+
+def _is_lone(row: Line) -> bool:
+    return len(filled(row.cells)) == 1
+
+
+def is_plural(row: Line) -> bool:
+    """As the title "Questions" is, which could also be a column."""
+    return bool(re.fullmatch(r"[A-Z]\w+[sS]", "".join(filled(row.cells)[:1]).strip()))
+
+
+def _is_caption_of(title: Line, header: Line, rows: Sequence[Line]) -> bool:
+    """Whether a title that could be a column stands as one does in an export: padded, or set apart."""
+    is_apart = list(rows[:2]) == [title, header] and header.number > title.number + 1
+    is_typed = any(cell.startswith(" ") for cell in header.cells)
+    return is_plural(title) and (len(title.cells) == len(header.cells) or (is_apart and not is_typed))
 
 
 def _says_prompt(row: Line) -> bool:
@@ -115,14 +138,17 @@ def _rival(header: Line, rows: Sequence[Line], data: DataSettings) -> Line | Non
     below = [row for row in rows if row.number > header.number]
     if not header.number and _stands_out(rows):
         return rows[0]
+    is_plain = is_plainly_header(header)
     for row in above:
-        is_title = re.fullmatch(r"[A-Z]\w+[sS]", filled(row.cells)[0].strip())  # As "Questions" is.
-        is_padded = len(row.cells) == len(header.cells)
-        if _names_columns(row, data) and not (is_title and (is_padded or is_plainly_header(header))):
+        if _names_columns(row, data) and not (
+            (is_plain and is_plural(row)) or _is_caption_of(row, header, rows)
+        ):
             return row
-    is_lone = len(filled(header.cells)) == 1
-    if above and not (is_lone or is_plainly_header(header) or _heads_table(header, rows)):
+    if above and not (is_plain or _is_lone(header) or _heads_table(header, rows)):
         return above[0]
+    for row in below[:1] if _is_lone(header) and is_plural(header) else ():
+        if _is_lone(row) and _names_columns(row, data):
+            return row
     if is_number(header.cells[0]) and (above or not _says_prompt(header)):  # As a row's id would be.
         return above[0] if above else Line(0, [])
     for row in () if _says_prompt(header) else below[:MARGIN_ROWS]:
