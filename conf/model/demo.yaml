@@ -9,6 +9,7 @@ ar:
 dit:
   model: ${package:pipelines/demo/model}
   engine: diffusers
+  dtype: float32  # As it was trained and measured.
   steps: 10
   guidance: 2.0
 modalities:

@@ -53,7 +53,7 @@ def is_out_of_memory(error: BaseException) -> bool:
     """Only some of torch's allocators raise its own error class."""
     return (
         isinstance(error, torch.OutOfMemoryError | MemoryError)
-        or any(words in str(error) for words in ("out of memory", "can't allocate memory"))
+        or any(words in str(error) for words in ("out of memory", "allocate memory"))
         or (isinstance(error, RuntimeError) and should_reduce_batch_size(error))
     )
 

@@ -8,7 +8,19 @@ import yaml
 
 from pipelines.engines.diffusers import KIND
 from pipelines.engines.diffusers.cpu import tune_for_cpu
-from tests.diffusers.support import PROMPTS, batch_sizes, distance, draw, library, photo, request, run, task
+from tests.diffusers.support import (
+    PLATFORM,
+    PROMPTS,
+    batch_sizes,
+    distance,
+    draw,
+    library,
+    load_as_for_a_card,
+    photo,
+    request,
+    run,
+    task,
+)
 
 ROOT = Path(__file__).parents[2]
 SHORT = {"max_sequence_length": 48}
@@ -28,8 +40,11 @@ def assert_parity(model, pipe, requests, call, modality="text2img", **dit):
     assert distance(expected[0], expected[1]) > 10
     engine = KIND.load(task(model, modality, **dit))
     sizes = batch_sizes(getattr(engine.pipe, "transformer", None) or engine.pipe.unet)
-    for batch_size in (8, 1):
-        results = run(engine, requests, task(model, modality, batch_size=batch_size, **dit))
+    trials = [(engine, 8), (engine, 1)]
+    if PLATFORM == "cpu":  # A CPU gets rearranged layers, which a card does not.
+        trials.append((load_as_for_a_card(task(model, modality, **dit)), 8))
+    for each, batch_size in trials:
+        results = run(each, requests, task(model, modality, batch_size=batch_size, **dit))
         assert [result.error for result in results] == [None] * len(requests)
         assert (
             max(distance(result.image, image) for result, image in zip(results, expected, strict=True)) <= 2
@@ -115,17 +130,60 @@ def test_other_editors_equal_the_library(checkpoint, name, dit, call):
     )
 
 
+def makers_positions(tokens, grids, image_token):
+    """Qwen2.5-VL's rule: text counts up on all three axes, and an image's tokens by row and column."""
+    positions, grids = [], iter(grids)
+    while len(positions) < len(tokens):
+        start = max(map(max, positions), default=-1) + 1
+        if tokens[len(positions)] == image_token:
+            _, rows, columns = next(grids)  # In patches, which merge two by two.
+            positions += [
+                (start, start + y, start + x) for y in range(rows // 2) for x in range(columns // 2)
+            ]
+        else:
+            positions.append((start,) * 3)
+    return torch.tensor(positions).T[:, None]
+
+
+def give_makers_positions(encoder, args, kwargs):
+    tokens, grids = kwargs["input_ids"], kwargs["image_grid_thw"].tolist()
+    positions = makers_positions(tokens[0].tolist(), grids, encoder.config.image_token_id)
+    kwargs["position_ids"] = positions.to(tokens.device)
+
+
+def test_the_text_encoder_gives_an_image_rows_and_columns(load):
+    encoder = load("qwen_image")[0].pipe.text_encoder
+    config, device = encoder.config, encoder.device
+    tokens = [1, config.vision_start_token_id, *[config.image_token_id] * 6, config.vision_end_token_id, 2]
+    inputs = {  # All that Qwen-Image-Edit's pipeline passes on.
+        "input_ids": torch.tensor([tokens], device=device),
+        "attention_mask": torch.ones(1, len(tokens), dtype=torch.long, device=device),
+        "pixel_values": torch.randn(24, 3 * 2 * 14 * 14, device=device),
+        "image_grid_thw": torch.tensor([[1, 4, 6]], device=device),
+    }
+    positions = makers_positions(tokens, [(1, 4, 6)], config.image_token_id).to(device)
+    torch.testing.assert_close(encoder(**inputs).logits, encoder(**inputs, position_ids=positions).logits)
+
+
 @pytest.mark.vision
-def test_qwen_image_edit_equals_the_library(checkpoint, monkeypatch):
-    for constant in ("VAE_IMAGE_SIZE", "CONDITION_IMAGE_SIZE"):  # Inputs are scaled to these areas.
-        monkeypatch.setattr(f"diffusers.pipelines.qwenimage.pipeline_qwenimage_edit_plus.{constant}", 32 * 32)
+def test_qwen_image_edit_equals_the_library_with_the_makers_positions(checkpoint, monkeypatch):
+    module = "diffusers.pipelines.qwenimage.pipeline_qwenimage_edit_plus"
+    monkeypatch.setattr(f"{module}.VAE_IMAGE_SIZE", 32 * 32)  # Inputs are scaled to this area.
     model = checkpoint("qwen_image_edit")
 
     def call(row):
         return QWEN | {"image": row.images, "width": 64, "height": 32}
 
+    pipe, first = library(model), editing_requests()[0]
+    hook = pipe.text_encoder.register_forward_pre_hook(
+        lambda _, args, kwargs: (args, kwargs | {"mm_token_type_ids": None}), with_kwargs=True
+    )
+    without = draw(pipe, first, **call(first))
+    hook.remove()
+    pipe.text_encoder.register_forward_pre_hook(give_makers_positions, with_kwargs=True)
+    assert distance(without, draw(pipe, first, **call(first))) > 4
     dit = {"guidance": preset_guidance("qwen_image_edit"), "size": "64x32"}
-    assert assert_parity(model, library(model), editing_requests(), call, "img2img", **dit) == 1
+    assert assert_parity(model, pipe, editing_requests(), call, "img2img", **dit) == 1
 
 
 @slow
@@ -151,7 +209,7 @@ def test_prompts_encoded_together_keep_a_second_prompt_from_the_options(checkpoi
 
 @pytest.mark.parametrize("name", ["sdxl", "demo"])
 def test_a_decoder_tuned_for_the_cpu_computes_the_same_values(checkpoint, name):
-    pipe = library(str(ROOT / "pipelines/demo/model") if name == "demo" else checkpoint(name))
+    pipe = library(str(ROOT / "pipelines/demo/model") if name == "demo" else checkpoint(name)).to("cpu")
     latents = torch.randn(3, pipe.vae.config.latent_channels, 31, 25, generator=torch.manual_seed(0))
     with torch.no_grad():
         expected = pipe.vae.decode(latents).sample

@@ -9,11 +9,10 @@ from pathlib import Path
 
 import pytest
 import torch
-from peft import LoraConfig, get_peft_model_state_dict
 
 from pipelines.engines.diffusers import KIND
 from prompt_utils.errors import SettingsError
-from tests.diffusers.support import distance, draw, library, photo, request, run, task
+from tests.diffusers.support import distance, library, photo, request, run, task
 
 ROOT = Path(__file__).parents[2]
 UNBINNED = {"use_resolution_binning": False, "max_sequence_length": 16, "complex_human_instruction": None}
@@ -32,13 +31,14 @@ def test_checking_settings_imports_no_torch():
         ({"strength": 0.5}, "only to modality=img2img"),
         ({"devices": [0, 1]}, "dit.devices needs an accelerator"),
         ({"options": {"offload": "disk"}}, "model, sequential"),
+        ({"options": {"unused_weights": "ema."}}, "is a list"),
         ({"options": {"num_images_per_prompt": 2}}, "Use samples"),
         ({"options": {"load": {"custom_pipeline": "somewhere"}}}, "trust_remote_code"),
     ],
 )
 def test_wrong_settings_are_refused_before_loading(dit, message):
     with pytest.raises(SettingsError, match=message):
-        KIND.check(task("unused", **dit))
+        KIND.check(task("unused", platform="cpu", **dit))
 
 
 @pytest.mark.parametrize(
@@ -133,45 +133,6 @@ def test_a_checkpoints_code_does_not_run_unasked(checkpoint, tmp_path):
     with pytest.raises(SettingsError, match="trust_remote_code"):
         KIND.load(task(str(folder)))
     assert not proof.exists()
-
-
-def save_lora(model, folder):
-    pipe, layers = library(model), {}
-    for name, targets in (("unet", ["to_q", "to_v"]), ("text_encoder_2", ["v_proj"])):
-        getattr(pipe, name).add_adapter(
-            LoraConfig(r=2, lora_alpha=2, target_modules=targets, init_lora_weights=False)
-        )
-        layers[f"{name}_lora_layers"] = get_peft_model_state_dict(getattr(pipe, name))
-    pipe.save_lora_weights(folder, **layers)
-    return folder
-
-
-def test_each_stream_gets_its_own_loras_and_scales(load, checkpoint, tmp_path):
-    engine, task = load("sdxl", size="16x16")
-    first, second = (save_lora(checkpoint("sdxl"), tmp_path / name) for name in "ab")
-
-    def picture(*loras):
-        return run(engine, [request(0)], task(lora=list(loras)))[0].image
-
-    plain = picture()
-    both = picture(f"{first}:0.5", f"{second}/pytorch_lora_weights.safetensors")
-    pipe = library(checkpoint("sdxl"))
-    pipe.load_lora_weights(first, adapter_name="a")
-    pipe.load_lora_weights(second, adapter_name="b")
-    pipe.set_adapters(["a", "b"], [0.5, 1.0])
-    assert distance(both, draw(pipe, request(0), width=16, height=16)) <= 2 < distance(both, plain)
-    assert distance(both, picture(str(first))) > 2
-    shutil.copy(first / "pytorch_lora_weights.safetensors", second / "other.safetensors")
-    with pytest.raises(SettingsError, match="Name one file"):
-        picture(str(first), str(second))
-    assert picture() == plain
-
-
-@pytest.mark.slow
-def test_a_lora_for_another_model_is_refused(load, checkpoint, tmp_path):
-    engine, task = load("z_image_turbo")
-    with pytest.raises(SettingsError, match=r"dit\.lora="):
-        run(engine, [request(0)], task(lora=[str(save_lora(checkpoint("sdxl"), tmp_path))]))
 
 
 @pytest.mark.slow

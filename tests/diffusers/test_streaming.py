@@ -91,6 +91,15 @@ def test_the_batch_halves_when_memory_runs_out_and_stays_halved(load):
     assert all(distance(a.image, b.image) <= 2 for a, b in zip(results, expected, strict=True))
 
 
+def test_running_out_of_memory_in_sanas_decoder_halves_the_batch_too(load):
+    options = {"use_resolution_binning": False, "max_sequence_length": 8, "complex_human_instruction": None}
+    engine, task = load("sana_sprint", size="32x32", batch_size=4, options=options)
+    tried = batch_sizes(engine.pipe.vae.decoder)
+    fail_when(engine.pipe.vae.decoder, torch.OutOfMemoryError("No room."), lambda batch: len(batch) > 2)
+    assert all(result.image for result in run(engine, [request(row) for row in range(4)], task()))
+    assert tried == [4, 2, 2]
+
+
 @pytest.mark.slow
 def test_a_row_too_large_for_memory_fails_alone_but_such_a_job_is_refused(load):
     engine, task = load("sdxl", size="8x8")
@@ -164,13 +173,13 @@ def test_a_control_token_fails_its_row_by_name(load):
     assert "<|im_end|>" in typed.error and plain.image
 
 
-def test_nan_is_flagged_on_its_own_row(load):
+def test_nan_fails_its_own_row(load):
     engine, task = load("sdxl", size="8x8")
     engine.pipe.vae.decoder.register_forward_hook(
-        lambda _, args, out: out.index_fill(0, torch.tensor(1), torch.nan)
+        lambda _, args, out: out.index_fill(0, torch.tensor(1).to(out.device), torch.nan)
     )
     good, bad = run(engine, [request(0), request(1)], task())
-    assert not good.warnings and bad.warnings[0].startswith("NaN in the image")
+    assert good.image and bad.image is None and bad.error.startswith("NaN in the image")
 
 
 def test_a_blacked_out_image_is_an_error_until_the_checker_is_removed(load):

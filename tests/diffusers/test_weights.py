@@ -3,21 +3,12 @@
 import pytest
 import torch
 import transformers
-from safetensors.torch import load_file, save_file
 
 from pipelines.engines.devices import require_main_memory, weights_must_fit
 from pipelines.engines.weights import compute_dtype, load_strictly
 from prompt_utils.errors import SettingsError
 from tests.diffusers import tiny
-
-
-def rewrite(folder, change):
-    for file in folder.glob("*.safetensors"):
-        save_file(change({name: tensor.clone() for name, tensor in load_file(file).items()}), file)
-
-
-def renamed(rename):
-    return lambda weights: {rename(name): tensor for name, tensor in weights.items()}
+from tests.diffusers.support import renamed, rewrite
 
 
 @pytest.fixture

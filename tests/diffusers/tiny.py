@@ -226,7 +226,12 @@ def qwen_image_edit():
         tokenizer=qwen_tokenizer(),
         video_processor=transformers.Qwen2VLVideoProcessor(),
     )
-    return diffusers.QwenImageEditPlusPipeline(**qwen_parts(), processor=processor)
+    parts = qwen_parts()
+    # Sharper and louder attention, so that the picture shows the positions that the text encoder used.
+    for layer in parts["text_encoder"].model.language_model.layers:
+        layer.self_attn.q_proj.weight.data *= 5
+    parts["transformer"].transformer_blocks[0].attn.add_v_proj.weight.data *= 10
+    return diffusers.QwenImageEditPlusPipeline(**parts, processor=processor)
 
 
 def sana_sprint():

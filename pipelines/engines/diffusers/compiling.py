@@ -1,7 +1,10 @@
 """Compile the denoiser's repeated blocks once a job is long enough to repay it."""
 
 import time
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any
+
+import torch
 
 from pipelines.engines.diffusers.options import Options, dit_of
 from pipelines.settings import Task
@@ -15,34 +18,41 @@ class Compiler:
     def __init__(self, denoiser: Any, task: Task) -> None:
         dit = dit_of(task)
         options = Options.of(dit)
-        possible = bool(getattr(denoiser, "_repeated_blocks", None))
-        if options.compile and not possible:
-            raise SettingsError("dit.options.compile: this model names no blocks to compile. Remove it.")
         plain = not (
             options.offload or getattr(denoiser, "is_quantized", False) or len(dit.devices or ()) > 1
         )
         self._denoiser = denoiser
+        self._marked = False
         self._delay: float | None = None
         if options.compile:
+            if not self._mark_blocks():
+                raise SettingsError("dit.options.compile: this model names no blocks to compile. Remove it.")
             self._delay = 0
-        elif options.compile is None and possible and plain and task.platform == "cuda":
+        elif options.compile is None and plain and task.platform == "cuda":
             self._delay = _SECONDS_BEFORE_COMPILING
-        self._began = time.monotonic()
-        self.active = False
+        self.restart()
 
-    def compile_when_due(self) -> None:
+    def next_call(self) -> AbstractContextManager[object]:
+        """The context for one call of the pipeline, which is compiled if that is due."""
         if not self.active and self._delay is not None and time.monotonic() - self._began >= self._delay:
-            self._denoiser.compile_repeated_blocks()
-            self.active = True
+            self.active = self._mark_blocks()
+            if not self.active:
+                self.give_up()
+        return torch.compiler.set_stance("force_eager") if self._marked and not self.active else nullcontext()
 
     def restart(self) -> None:
         """Go back to eager blocks, and wait again."""
-        if self.active:
-            for module in self._denoiser.modules():
-                module._compiled_call_impl = None  # `Module.compile` has no public inverse.
         self.active = False
         self._began = time.monotonic()
 
     def give_up(self) -> None:
         self.restart()
         self._delay = None
+
+    def _mark_blocks(self) -> bool:
+        """Whether the model has blocks to compile. Each compiles when it is next called."""
+        if not self._marked and hasattr(self._denoiser, "compile_repeated_blocks"):
+            with suppress(ValueError):
+                self._denoiser.compile_repeated_blocks()
+                self._marked = True
+        return self._marked

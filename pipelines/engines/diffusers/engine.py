@@ -11,14 +11,14 @@ from accelerate.utils.memory import clear_device_cache
 from PIL import Image
 
 from pipelines.contract import Request, Result
-from pipelines.engines.devices import is_out_of_memory
+from pipelines.engines.devices import find_devices, is_out_of_memory
+from pipelines.engines.diffusers.adapters import replace_loras
 from pipelines.engines.diffusers.arguments import Arguments, Drawing
 from pipelines.engines.diffusers.batching import Batcher, default_batch_size
 from pipelines.engines.diffusers.compiling import Compiler
 from pipelines.engines.diffusers.encoding import Encoders, Unbatchable, UnevenPrompts
-from pipelines.engines.diffusers.loading import denoiser_of, load_pipeline
-from pipelines.engines.diffusers.lora import replace_loras
-from pipelines.engines.diffusers.options import dit_of
+from pipelines.engines.diffusers.loading import denoiser_of, load_pipeline, memory_advice
+from pipelines.engines.diffusers.options import Options, dit_of
 from pipelines.engines.diffusers.results import WRONG_SIZE, read_results
 from pipelines.settings import Task
 from prompt_utils.errors import RowError, SettingsError
@@ -37,7 +37,8 @@ class _Failure:
 
 class DiffusersEngine:
     def __init__(self, task: Task) -> None:
-        self.pipe = load_pipeline(task)
+        self._devices = find_devices(task.platform, dit_of(task).devices, "dit.devices")
+        self.pipe = load_pipeline(task, self._devices)
         self._encoders = Encoders(self.pipe)
         self._compiler = Compiler(denoiser_of(self.pipe), task)
         self._loras: list[str] | None = []  # None after a change that failed halfway.
@@ -76,7 +77,7 @@ class DiffusersEngine:
             self._loras = None
             self._compiler.restart()
             self._encoders.forget()  # A LoRA may change the text encoders too.
-            replace_loras(self.pipe, loras)
+            replace_loras(self.pipe, loras, Options.of(dit_of(self._task)).unused_weights)
             self._loras = loras
 
     def _plan(self, request: Request) -> Drawing:
@@ -141,16 +142,16 @@ class DiffusersEngine:
             raise RuntimeError(f"{name} has stopped working: {failure.message}")
         if failure.out_of_memory:
             raise SettingsError(
-                "One image does not fit in memory. Try a smaller dit.size, dit.options.offload=model, "
-                f"dit.quantization or more dit.devices. {failure.message}"
+                f"One image does not fit in memory at this dit.size. {memory_advice(self._task)}\n"
+                f"{failure.message}"
             )
         kind = SettingsError if failure.refusal else RuntimeError
         raise kind(f"{name} cannot draw with these dit settings: {failure.message}")
 
     def _attempt(self, batch: list[Drawing]) -> list[Result] | _Failure:
-        self._compiler.compile_when_due()
         try:
-            results = self._call(batch)
+            with self._compiler.next_call():
+                results = self._call(batch)
         except (UnevenPrompts, torch.AcceleratorError):
             raise
         except Exception as error:
@@ -181,9 +182,9 @@ class DiffusersEngine:
 
     def _global_noise_state(self) -> torch.Tensor:
         states = [torch.get_rng_state()]
-        if self._task.platform != "cpu":
-            device = self.pipe._execution_device
-            states.append(torch.get_device_module(device).get_rng_state(device))
+        for device in self._devices:
+            if device.type != "cpu":
+                states.append(torch.get_device_module(device).get_rng_state(device))
         return torch.cat(states)
 
     def _tidy_up(self, failure: _Failure) -> None:

@@ -2,33 +2,61 @@
 
 import inspect
 import re
-from collections import Counter
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import diffusers
 import torch
 from diffusers import DiffusionPipeline
-from transformers.modeling_utils import load_state_dict
+from safetensors import SafetensorError
 
-from pipelines.engines.devices import find_devices
+from pipelines.engines.devices import require_main_memory, weights_must_fit
+from pipelines.engines.diffusers.components import DENOISERS, default_dtype, loaded_bytes, strict_loading
 from pipelines.engines.diffusers.cpu import tune_for_cpu
 from pipelines.engines.diffusers.options import QUANTIZATIONS, Options, dit_of
+from pipelines.engines.diffusers.repairs import repair
 from pipelines.settings import Task
 from prompt_utils.errors import SettingsError
 
-DENOISERS = ("transformer", "unet")
 IMAGE_ARGUMENTS = ("image", "images", "reference_images")
 
 _NEEDS_AN_IMAGE = re.compile("Img2Img|I2I|Edit|Pix2Pix|Inpaint|Fill|Upscale|Refiner|Layered")
 _LOAD_ARGUMENTS = {"variant", "use_safetensors", "custom_pipeline", "custom_revision", "disable_mmap"}
 
 
-def load_pipeline(task: Task) -> DiffusionPipeline:
+def load_pipeline(task: Task, devices: list[torch.device]) -> DiffusionPipeline:
+    dit = dit_of(task)
+    offload = Options.of(dit).offload
+    with weights_must_fit(f"dit.model={dit.model}", memory_advice(task)):
+        pipe = _from_pretrained(task, devices)
+        if not _serves(type(pipe), task):
+            raise SettingsError(_cannot_serve(type(pipe).__name__, task))
+        pipe.set_progress_bar_config(disable=True)
+        repair(pipe)
+        if task.platform == "cpu":
+            tune_for_cpu(pipe)
+        elif offload:
+            # Loading a LoRA calls this method again with no device, which would mean the first card.
+            method = f"enable_{offload}_cpu_offload"
+            setattr(pipe, method, partial(getattr(pipe, method), device=devices[0]))
+            getattr(pipe, method)()
+        elif len(devices) == 1:
+            pipe.to(devices[0])
+    return pipe
+
+
+def memory_advice(task: Task) -> str:
+    if task.platform == "cpu":
+        return "Try dit.dtype=bfloat16 or a smaller model."
+    return "Try dit.options.offload=model or sequential, dit.quantization or more dit.devices."
+
+
+def _from_pretrained(task: Task, devices: list[torch.device]) -> DiffusionPipeline:
     dit = dit_of(task)
     options = Options.of(dit)
-    devices = find_devices(task.platform, dit_of(task).devices, "dit.devices")
     source = {"revision": dit.revision, "trust_remote_code": task.trust_remote_code}
+    variant = options.load.get("variant")
     try:
         index = DiffusionPipeline.load_config(dit.model, revision=dit.revision)
         loader = _choose_class(index, options, task)
@@ -36,47 +64,32 @@ def load_pipeline(task: Task) -> DiffusionPipeline:
         folder = Path(str(dit.model))
         if not folder.is_dir():
             folder = Path(DiffusionPipeline.download(dit.model, **source, **options.load))
-        dtype = getattr(torch, dit.dtype) if dit.dtype else stored_dtype(folder, options.load.get("variant"))
+        dtype = getattr(torch, dit.dtype) if dit.dtype else default_dtype(folder, variant, devices[0])
+        if task.platform == "cpu":
+            components = [folder / name for name in index.keys() - options.load.keys()]
+            require_main_memory(loaded_bytes(components, variant, dtype))
         arguments = {"dtype": dtype, **source, **options.load}
         if dit.quantization:
             arguments["quantization_config"] = _quantization(dit.quantization, dtype, index)
         if len(devices) > 1:
             free = {device.index: torch.accelerator.get_memory_info(device)[0] for device in devices}
             arguments |= {"device_map": "balanced", "max_memory": free}
-        # Quantized weights land on the current device, and 8-bit ones cannot be moved.
-        with torch.accelerator.device_index(devices[0].index if dit.quantization else None):
-            pipe = loader.from_pretrained(str(folder), **arguments)
+        with (
+            # Quantized weights land on the current device, and 8-bit ones cannot be moved.
+            torch.accelerator.device_index(devices[0].index if dit.quantization else None),
+            strict_loading(str(dit.model), options.unused_weights),
+        ):
+            return loader.from_pretrained(str(folder), **arguments)
     except SettingsError:
         raise
-    except (OSError, ValueError, ImportError) as error:
+    except (OSError, ValueError, ImportError, SafetensorError) as error:
         advice = "\nInstall the `vision` extra of genbatch." if "torchvision" in str(error).lower() else ""
         message = f"dit.model={dit.model} cannot be loaded as a diffusers pipeline: {str(error).strip()}"
         raise SettingsError(message + advice) from error
-    if not _serves(type(pipe), task):
-        raise SettingsError(_cannot_serve(type(pipe).__name__, task))
-    pipe.set_progress_bar_config(disable=True)
-    if task.platform == "cpu":
-        tune_for_cpu(pipe)
-    elif options.offload:
-        getattr(pipe, f"enable_{options.offload}_cpu_offload")(device=devices[0])
-    elif len(devices) == 1:
-        pipe.to(devices[0])
-    return pipe
 
 
 def denoiser_of(pipe: DiffusionPipeline) -> Any:
     return next((getattr(pipe, name) for name in DENOISERS if getattr(pipe, name, None) is not None), None)
-
-
-def stored_dtype(folder: Path, variant: str | None = None) -> torch.dtype:
-    """The dtype of most of the denoiser's weights. Few pipelines work with components that differ."""
-    counts: Counter[torch.dtype] = Counter()
-    for name in DENOISERS:
-        for file in [*folder.glob(f"{name}/*.safetensors")] or folder.glob(f"{name}/*.bin"):
-            if file.stem.partition(".")[2].split("-")[0] == (variant or ""):
-                for weight in load_state_dict(str(file), map_location="meta").values():
-                    counts[weight.dtype] += weight.numel()
-    return max((torch.float32, torch.bfloat16, torch.float16), key=counts.__getitem__)
 
 
 def _choose_class(index: dict[str, Any], options: Options, task: Task) -> Any:
@@ -95,12 +108,12 @@ def _choose_class(index: dict[str, Any], options: Options, task: Task) -> Any:
             return getattr(diffusers, sibling)
     from diffusers.pipelines import auto_pipeline as auto
 
-    takes_images = task.preset.takes_images
-    classes = (
-        auto.AUTO_IMAGE2IMAGE_PIPELINES_MAPPING if takes_images else auto.AUTO_TEXT2IMAGE_PIPELINES_MAPPING
-    )
-    if relative := auto._get_task_class(classes, name, throw_error_if_not_exist=False):
-        return relative
+    text2img, img2img = auto.AUTO_TEXT2IMAGE_PIPELINES_MAPPING, auto.AUTO_IMAGE2IMAGE_PIPELINES_MAPPING
+    wanted = img2img if task.preset.takes_images else text2img
+    for classes in (text2img, img2img, auto.AUTO_INPAINT_PIPELINES_MAPPING):
+        for family, member in classes.items():
+            if member.__name__ == name and family in wanted:
+                return wanted[family]
     raise SettingsError(_cannot_serve(name, task))
 
 

@@ -5,15 +5,14 @@ Planning a job reads these names too, so no library is imported until it is need
 
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from prompt_utils.errors import SettingsError
 
-if TYPE_CHECKING:
-    from diffusers import DiffusionPipeline
+PEFT_CONFIG = "adapter_config.json"  # Beside a PEFT adapter's weights. It holds their strength.
 
 
 def split_scale(entry: str) -> tuple[str, str]:
@@ -52,37 +51,21 @@ class HubLora:
             names = [str(file.relative_to(cached)) for file in cached.rglob("*")]
         return _only_weights(names, self.repo)
 
+    def download(self) -> Path:
+        """The weights in the hub's cache, beside the PEFT config of the same commit if there is one."""
+        from huggingface_hub import errors, hf_hub_download
 
-def replace_loras(pipe: "DiffusionPipeline", entries: Sequence[str]) -> None:
-    """Adapters are never fused into the weights, so removing them restores the model exactly."""
-    if not hasattr(pipe, "load_lora_weights"):
-        if entries:
-            raise SettingsError(f"dit.lora: {type(pipe).__name__} does not load LoRAs. Remove it.")
-        return
-    pipe.unload_lora_weights()
-    scales = {}
-    for number, entry in enumerate(entries):
-        name = f"lora_{number}"
-        source, scale = split_scale(entry)
-        scales[name] = float(scale.removeprefix(":") or 1)
-        try:
-            file = _find_file(source)
-            pipe.load_lora_weights(str(file.parent), weight_name=file.name, adapter_name=name)
-        except SettingsError:
-            raise
-        except Exception as error:  # Each file format and each converter has errors of its own.
-            raise SettingsError(f"dit.lora={entry} cannot be loaded: {error}") from error
-        if not any(name in adapters for adapters in pipe.get_list_adapters().values()):
-            raise SettingsError(f"dit.lora={entry} has no weights for {type(pipe).__name__}.")
-    if scales:
-        pipe.set_adapters(list(scales), list(scales.values()))
+        name = self.weights()
+        file = Path(hf_hub_download(self.repo, name, revision=self.revision))
+        config, commit = Path(name).with_name(PEFT_CONFIG).as_posix(), file.parents[name.count("/")].name
+        with suppress(errors.EntryNotFoundError):
+            hf_hub_download(self.repo, config, revision=commit)
+        return file
 
 
-def _find_file(source: str) -> Path:
-    from huggingface_hub import hf_hub_download
-
+def find_file(source: str) -> Path:
     if lora := HubLora.named(source):
-        return Path(hf_hub_download(lora.repo, lora.weights(), revision=lora.revision))
+        return lora.download()
     path = Path(source).expanduser()
     if path.is_dir():
         return path / _only_weights(os.listdir(path), source)

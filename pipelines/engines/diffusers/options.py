@@ -35,13 +35,15 @@ class Options:
     pipeline: str | None = None  # A diffusers class to load the checkpoint with.
     offload: str | None = None
     compile: bool | None = None  # None: once the job has run long enough to repay it.
+    unused_weights: list[str] = field(default_factory=list)  # Prefixes of weights that may be left over.
     load: dict[str, Any] = field(default_factory=dict)  # For `from_pretrained`.
     call: dict[str, Any] = field(default_factory=dict)  # Every other key: for the pipeline's call.
 
     @classmethod
     def of(cls, dit: DitSettings) -> "Options":
         call = dict(dit.options)
-        own = {name: call.pop(name) for name in ("pipeline", "offload", "compile", "load") if name in call}
+        names = ("pipeline", "offload", "compile", "unused_weights", "load")
+        own = {name: call.pop(name) for name in names if name in call}
         return cls(**own, call=call)
 
 
@@ -66,6 +68,9 @@ def check(task: Task) -> None:
         raise SettingsError(f"dit.options.compile={options.compile}: choose from true, false, null.")
     if not isinstance(options.load, dict):
         raise SettingsError("dit.options.load holds named arguments, as in dit.options.load.variant=fp16.")
+    unused = options.unused_weights
+    if not (isinstance(unused, list) and all(prefix and isinstance(prefix, str) for prefix in unused)):
+        raise SettingsError("dit.options.unused_weights is a list of the starts of names, as in [ema.].")
     if "custom_pipeline" in options.load and not task.trust_remote_code:
         raise SettingsError("dit.options.load.custom_pipeline runs its code. Set trust_remote_code=true.")
     placed = {"devices": dit.devices, "quantization": dit.quantization, "options.offload": options.offload}

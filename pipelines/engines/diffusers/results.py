@@ -11,6 +11,7 @@ from pipelines.engines.diffusers.arguments import Drawing
 from pipelines.engines.diffusers.tokens import Reading, cut_warnings
 
 WRONG_SIZE = "unsupported size"
+_NAN = "NaN in the image: a value overflowed, or a weight is NaN. Try dit.dtype=bfloat16 or float32."
 _BLOCKED = "blocked by the safety checker: set dit.options.load.safety_checker=null to draw without it."
 
 
@@ -26,8 +27,8 @@ def read_results(output: Any, batch: Sequence[Drawing], readings: list[list[Read
         image = Image.fromarray(array.squeeze(2) if array.shape[2] == 1 else array)
         warnings = cut_warnings(read, drawing.prompt, drawing.values.negative_prompt)
         if nan:
-            warnings.append("NaN in the image: those pixels are black. Try dit.dtype=bfloat16 or float32.")
-        if unsafe:
+            results.append(Result(key, error=_NAN))
+        elif unsafe:
             results.append(Result(key, error=_BLOCKED))
         elif asked and image.size != asked:
             sizes = f"{image.width}x{image.height} when asked for {asked[0]}x{asked[1]}"

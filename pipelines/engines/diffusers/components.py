@@ -1,0 +1,113 @@
+"""The weights of a pipeline's components: their files, their dtype, and loading all of them."""
+
+import json
+import re
+import shutil
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from diffusers import ModelMixin
+from safetensors.torch import save_file
+from transformers import PreTrainedModel
+from transformers.modeling_utils import load_state_dict
+
+from pipelines.engines import weights
+
+DENOISERS = ("transformer", "unet")
+
+_MADE_FOR_FLOAT16 = re.compile("UNet|PixArt|HunyuanDiT|SD3|AuraFlow")  # Later denoisers use bfloat16.
+# A text encoder is often a whole model's checkpoint, loaded by the class that leaves off its head.
+_HEADS = ("lm_head.", "text_projection.")
+
+
+def default_dtype(folder: Path, variant: str | None, device: torch.device) -> torch.dtype:
+    """The denoiser decides, since few pipelines work with components that differ."""
+    denoiser = next((folder / name for name in DENOISERS if (folder / name).is_dir()), None)
+    if denoiser is None:
+        return torch.float32
+    config = json.loads((denoiser / "config.json").read_bytes())
+    return weights.compute_dtype(
+        device,
+        weights.stored_dtype(weights.read_headers(_weight_files(denoiser, variant))),
+        config.get("quantization_config"),
+        torch.float16 if _MADE_FOR_FLOAT16.search(config.get("_class_name", "")) else torch.bfloat16,
+    )
+
+
+def loaded_bytes(folders: Sequence[Path], variant: str | None, dtype: torch.dtype) -> int:
+    return sum(
+        tensor.numel() * (dtype.itemsize if tensor.is_floating_point() else tensor.itemsize)
+        for folder in folders
+        for tensor in weights.read_headers(_weight_files(folder, variant)).values()
+    )
+
+
+@contextmanager
+def strict_loading(model: str, unused: Sequence[str]) -> Iterator[None]:
+    """Inside this block, each component loads all of its weights or raises SettingsError.
+
+    A pipeline's `from_pretrained` has no argument for this, and discards its components' reports.
+    """
+    load_encoder = PreTrainedModel.from_pretrained.__func__
+    load_model = ModelMixin.from_pretrained.__func__
+
+    def blame(folder: str) -> dict[str, Any]:
+        return {
+            "what": f"dit.model={model}, {Path(folder).name}",
+            "stage": "dit",
+            "unused": (*_HEADS, *unused),
+        }
+
+    def from_transformers(cls: type, folder: str, **arguments: Any) -> Any:
+        return weights.load_strictly(load_encoder.__get__(cls), folder, **blame(folder), **arguments)
+
+    def from_diffusers(cls: type, folder: str, **arguments: Any) -> Any:
+        with _without_wrappers(Path(folder), arguments.get("variant")) as plain:
+            loaded, report = load_model(cls, str(plain), **arguments, output_loading_info=True)
+        weights.require_all_weights(report, loaded, **blame(folder))
+        return loaded
+
+    with (
+        patch.object(PreTrainedModel, "from_pretrained", classmethod(from_transformers)),
+        patch.object(ModelMixin, "from_pretrained", classmethod(from_diffusers)),
+    ):
+        yield
+
+
+def _weight_files(folder: Path, variant: str | None) -> list[Path]:
+    """As diffusers chooses them: the variant's where this component has it, and safetensors first."""
+    for wanted in (variant or "", ""):
+        for pattern in ("*.safetensors", "*model*.bin"):
+            files = sorted(folder.glob(pattern))
+            if files := [file for file in files if file.stem.partition(".")[2].split("-")[0] == wanted]:
+                return files
+    return []
+
+
+@contextmanager
+def _without_wrappers(folder: Path, variant: str | None) -> Iterator[Path]:
+    """The folder, or a temporary copy with plain names. Diffusers cannot rename weights as it loads."""
+    files = _weight_files(folder, variant)
+    if all(name == weights.unwrapped(name) for name in weights.read_headers(files)):
+        yield folder
+        return
+    with TemporaryDirectory(prefix="genbatch-") as copy:
+        shutil.copy(folder / "config.json", copy)
+        for file in files:
+            save = save_file if file.suffix == ".safetensors" else torch.save
+            save(_renamed(load_state_dict(str(file))), Path(copy, file.name))
+        for file in folder.glob("*.index*.json"):
+            index = json.loads(file.read_bytes())
+            Path(copy, file.name).write_text(
+                json.dumps(index | {"weight_map": _renamed(index["weight_map"])})
+            )
+        yield Path(copy)
+
+
+def _renamed(by_name: Mapping[str, Any]) -> dict[str, Any]:
+    return {weights.unwrapped(name): value for name, value in by_name.items()}
