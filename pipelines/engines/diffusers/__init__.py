@@ -20,6 +20,6 @@ KIND = EngineKind(
     load=_load,
     check=check,
     preview=lambda task, request: drawn_prompt(request),
-    neutral_options=("offload", "compile"),
+    neutral_options=("offload", "compile", "unused_weights"),
     library="diffusers",
 )

@@ -18,6 +18,7 @@ from pipelines.engines.weights import require_all_weights
 from prompt_utils.errors import SettingsError
 
 _FLUX_NORMS = re.compile(r"\.norm_(added_)?[qk](\.weight)?$")  # FLUX.1 copies these into the model itself.
+_LOADABLE = re.compile(f"lora|lokr|{_FLUX_NORMS.pattern}")
 
 
 def replace_loras(pipe: DiffusionPipeline, entries: Sequence[str], unused: Sequence[str] = ()) -> None:
@@ -48,9 +49,11 @@ def _load(pipe: DiffusionPipeline, file: Path, adapter: str, what: str, unused: 
         report = {"missing_keys": missing, "unexpected_keys": extra, "mismatched_keys": ()}
         require_all_weights(report, pipe, what=what, stage="dit", unused=unused)
 
-    tensors = {name: value for name, value in read_lora(file, pipe).items() if not name.startswith(unused)}
+    # Diffusers refuses a file for a weight that is no adapter's, so an unused one is taken out first.
+    saved = read_lora(file, pipe)
+    tensors = {name: saved[name] for name in saved if _LOADABLE.search(name) or not name.startswith(unused)}
     names, dropped = _convert(pipe, tensors)
-    refuse(dropped | {name for name in names if not re.search("lora|lokr", name)})
+    refuse(dropped | {name for name in names if not _LOADABLE.search(name)})
     pipe.load_lora_weights(tensors, adapter_name=adapter)  # It only logs the weights that do not match.
     owners = [owner for owner, adapters in pipe.get_list_adapters().items() if adapter in adapters]
     if not owners:
@@ -76,7 +79,7 @@ def _convert(pipe: DiffusionPipeline, tensors: Tensors) -> tuple[set[str], set[s
         converted = pipe.lora_state_dict({name: tensor.clone() for name, tensor in inputs.items()}, **layout)
         converted = converted[0] if isinstance(converted, tuple) else converted
         if converted:
-            sum(tensor.sum() for tensor in converted.values()).backward()
+            torch.autograd.backward([tensor.sum() for tensor in converted.values()])
     # An alpha is read as a plain number.
     dropped = {name for name, tensor in inputs.items() if tensor.grad is None and tensor.numel() > 1}
     return set(converted), dropped

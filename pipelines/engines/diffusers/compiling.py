@@ -30,7 +30,8 @@ class Compiler:
             self._delay = 0
         elif options.compile is None and plain and task.platform == "cuda":
             self._delay = _SECONDS_BEFORE_COMPILING
-        self.restart()
+        self._began = time.monotonic()
+        self.active = False
 
     def next_call(self) -> AbstractContextManager[object]:
         """The context for one call of the pipeline, which is compiled if that is due."""
