@@ -90,6 +90,10 @@ def test_old_buffers_unused_heads_and_what_the_user_names_may_be_left_over(check
     assert_same_weights(loaded, library(checkpoint("sdxl")))
 
 
+def test_a_text_encoder_runs_no_kernel_from_the_hub(load):
+    assert load("qwen_image")[0].pipe.text_encoder.use_kernels is False
+
+
 def test_a_cut_off_weights_file_is_a_settings_error(copy):
     folder = copy("sdxl")
     file = next(folder.glob("unet/*.safetensors"))

@@ -8,9 +8,11 @@ import sys
 import threading
 from pathlib import Path
 
+import diffusers
 import pytest
 import torch
-from diffusers.utils import convert_state_dict_to_diffusers, is_diffusers_version
+from diffusers.utils import convert_state_dict_to_diffusers
+from packaging.version import Version
 from peft import LoKrConfig, get_peft_model_state_dict
 from safetensors.torch import save_file
 
@@ -30,7 +32,9 @@ from tests.diffusers.support import (
 from tests.running.hub import Hub
 
 slow = pytest.mark.slow
-needs_lokr = pytest.mark.skipif(is_diffusers_version("<", "0.44"), reason="this diffusers may not load LoKr")
+needs_lokr = pytest.mark.skipif(
+    Version(diffusers.__version__) < Version("0.44"), reason="this diffusers may not load LoKr"
+)
 SHORT = {"max_sequence_length": 16}
 OPTIONS = {
     "sdxl": {},

@@ -64,6 +64,7 @@ def strict_loading(model: str, unused: Sequence[str]) -> Iterator[None]:
         }
 
     def from_transformers(cls: type, folder: str, **arguments: Any) -> Any:
+        arguments["use_kernels"] = False  # Transformers would fetch code from the hub, and run it.
         return weights.load_strictly(load_encoder.__get__(cls), folder, **blame(folder), **arguments)
 
     def from_diffusers(cls: type, folder: str, **arguments: Any) -> Any:
