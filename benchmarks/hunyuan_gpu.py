@@ -1,6 +1,6 @@
 """The native engine on a GPU, with random weights at the released sizes, made on the card.
 
-    python -m benchmarks.hunyuan_gpu [--devices 0 1 2] [--compile] [--profile]
+    python -m benchmarks.hunyuan_gpu [--devices 0 1 2] [--compile] [--profile] [--short]
 
 Where all 32 layers do not fit, it runs two shallower models, extends the line between them, and says so.
 `--toy` only checks the command itself, on a CPU.
@@ -72,7 +72,11 @@ class Benchmark:
     def __init__(self, arguments: argparse.Namespace) -> None:
         self.arguments, self.raw = arguments, TOY if arguments.toy else RELEASED
         self.config = Config.parse(self.raw)
-        self.steps, self.system_tokens, self.thought_tokens = (2, 20, 5) if arguments.toy else (50, 1200, 500)
+        self.steps, self.system_tokens, self.thought_tokens = (50, 1200, 500)
+        if arguments.toy:
+            self.steps, self.system_tokens, self.thought_tokens = 2, 20, 5
+        elif arguments.short:
+            self.steps, self.thought_tokens = 4, 32
 
     def layers_that_fit(self, quantization: str | None) -> int:
         if self.arguments.toy:
@@ -80,9 +84,10 @@ class Benchmark:
         hidden, moe = self.config.hidden, self.config.layers[0]
         layer = 3 * hidden * moe.width * (moe.experts * (1 if quantization else 2) + 2) + 5 * hidden**2
         free = min(torch.cuda.mem_get_info(device)[0] for device in self.arguments.devices)
-        return min(
-            len(self.config.layers), int((free - WORKING_MEMORY) // layer) * len(self.arguments.devices)
+        each = min(
+            int((free - WORKING_MEMORY) // layer), 4 if self.arguments.short else len(self.config.layers)
         )
+        return min(len(self.config.layers), each * len(self.arguments.devices))
 
     @contextmanager
     def loaded(self, layers: int, quantization: str | None) -> Iterator[tuple[NativeEngine, Task]]:
@@ -171,6 +176,9 @@ def main() -> None:
     )
     parser.add_argument("--compile", action="store_true", help="options.compile")
     parser.add_argument("--profile", action="store_true", help="also list the costliest kernels of two steps")
+    parser.add_argument(
+        "--short", action="store_true", help="4 steps and 32 tokens, on at most 4 layers a card"
+    )
     parser.add_argument("--toy", action="store_true")
     arguments = parser.parse_args()
     if not (arguments.toy or torch.cuda.is_available()):

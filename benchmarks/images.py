@@ -10,9 +10,7 @@ from PIL import Image
 from benchmarks.inputs import photo, write_rows
 from benchmarks.race import OURS, Contender, genbatch, parser_for, peer, race, scratch
 from benchmarks.text import TEXT_MODEL, download
-from jobs.reader.rows import Row
 from jobs.store import find_runs
-from jobs.workers.requests import seed_for
 from pipelines.demo import MODEL_DIR
 from pipelines.demo.captions import TRAINING
 from prompt_utils.dialogue import INSTRUCTIONS
@@ -24,6 +22,11 @@ MODELS = {
     "gpu": (1024, 4, None, "bfloat16", (1, 8)),
 }
 GUIDANCES, STEPS = (1.0, 3.0, 5.0), (4, 8)
+
+
+def documented_seed(row: int, sample: int) -> int:
+    """As docs/run-directory.md gives it, so that a peer draws the same pictures."""
+    return (row * 0x9E3779B1 + sample * 0x85EBCA6B) % 2**31
 
 
 def compare_images(ours: Path, theirs: Path) -> str:
@@ -47,7 +50,10 @@ def main() -> None:
     parser.add_argument("--model", choices=MODELS, default="demo")
     parser.add_argument("--work", choices=["text2img", "img2img", "sweep"], default="text2img")
     parser.add_argument("--prompts", type=int, default=64)
+    parser.add_argument("--short", action="store_true", help="one round of 6 prompts, on a few layers")
     options = parser.parse_args()
+    if options.short:
+        options.rounds, options.prompts = 1, 6
     side, steps, guidance, dtype, batches = MODELS[options.model]
     samples = 4 if options.work == "text2img" else 1
     with scratch() as folder:
@@ -55,10 +61,10 @@ def main() -> None:
         if options.model != "demo":
             from benchmarks.random_dit import save_random_dit
 
-            model = save_random_dit(folder / "model", real_size=options.model == "gpu")
+            model = save_random_dit(folder / "model", real_size=options.model == "gpu", shallow=options.short)
         rows = []
         for index, scene in enumerate(TRAINING[:: len(TRAINING) // options.prompts][: options.prompts]):
-            seeds = [seed_for(0, Row(index, "", "", "", ""), sample) for sample in range(samples)]
+            seeds = [documented_seed(index, sample) for sample in range(samples)]
             asking = INSTRUCTIONS["text2img", "recaption"].format(scene.caption)
             rows.append({"prompt": scene.caption, "seeds": seeds, "asking": asking})
             if options.work == "img2img":
@@ -95,7 +101,8 @@ def main() -> None:
             ours += [f"dit.steps={steps}"] + [f"dit.guidance={guidance}"] * (guidance is not None)
             script += (f"steps={steps}", f"guidance={guidance or 0}")
             peers = {f"batch-{batch}": peer("draw", *script, f"batch={batch}") for batch in batches}
-        race({OURS: genbatch(*ours), **peers}, len(rows) * samples * points, compare_images, options, folder)
+        contenders, count = {OURS: genbatch(*ours), **peers}, len(rows) * samples * points
+        race(contenders, count, compare_images, options, folder, isolated=not options.short)
 
 
 if __name__ == "__main__":

@@ -61,13 +61,14 @@ def gpu_readings() -> Iterator[list[int]]:
         readings += map(int, filter(bytes.isdigit, watcher.communicate()[0].split()))
 
 
-def run(command: Command) -> tuple[float, float, float]:
+def run(command: Command, isolated: bool = True) -> tuple[float, float, float]:
     """Seconds for the whole process, for its work once the model was loaded, and of that for a GPU's."""
     environment = {name: value for name, value in os.environ.items() if name != "PYTHONDONTWRITEBYTECODE"}
+    offline = [ROOT / "tests/loopback-only"] if isolated else ["env", "HF_HUB_OFFLINE=1"]
     with gpu_readings() as readings:
         start = time.perf_counter()
         ended = subprocess.run(
-            [ROOT / "tests/loopback-only", *command],
+            [*offline, *command],
             cwd=ROOT,
             env=environment,
             capture_output=True,
@@ -89,14 +90,18 @@ def race(
     compare: Callable[[Path, Path], str],
     options: argparse.Namespace,
     folder: Path,
+    isolated: bool = True,
 ) -> None:
-    """`compare` takes our results and a peer's. It says how alike they are, and exits if they are not."""
+    """`compare` takes our results and a peer's. It says how alike they are, and exits if they are not.
+
+    `isolated` runs each command in a network namespace, which many containers cannot make.
+    """
     names = [name for name in contenders if name == OURS or not options.peers or name in options.peers]
     times = defaultdict(list)
     for _ in range(options.rounds):
         for name in names:
             shutil.rmtree(folder / name, ignore_errors=True)
-            steps = [run(command) for command in contenders[name](folder / name)]
+            steps = [run(command, isolated) for command in contenders[name](folder / name)]
             times[name].append([sum(seconds) for seconds in zip(*steps, strict=True)])
     medians = {name: [median(seconds) for seconds in zip(*times[name], strict=True)] for name in names}
     print(f"{samples:,} samples, median of {options.rounds}. A ratio above 1 means that genbatch is faster.")

@@ -24,10 +24,13 @@ _REAL = {
     "dit": {},
     "vae": {"block_out_channels": (128, 256, 512, 512), "layers_per_block": 2},
 }
+_SHALLOW = {"t5": {"num_layers": 2}, "dit": {"num_layers": 2, "num_single_layers": 4}}
 
 
-def save_random_dit(folder: Path, *, real_size: bool) -> Path:
+def save_random_dit(folder: Path, *, real_size: bool, shallow: bool = False) -> Path:
     sizes = _REAL if real_size else _MID
+    if shallow:
+        sizes = {part: sizes[part] | _SHALLOW.get(part, {}) for part in sizes}
     torch.manual_seed(0)
     parts = tiny.flux1().components
     with torch.device("cuda" if real_size else "cpu"):

@@ -1,5 +1,6 @@
 """What only a card does in a real job. `scripts/gpu-check` runs these on one, and a CPU rehearses them."""
 
+import gc
 import resource
 from contextlib import contextmanager
 
@@ -56,6 +57,7 @@ def assert_close(first, second):
 def memory_left(size):
     """The allocator itself refuses to take more than this, on top of what it holds."""
     if DEVICE == "cuda":
+        gc.collect()
         torch.cuda.empty_cache()
         total = torch.cuda.mem_get_info()[1]
         torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + size) / total)
