@@ -1,29 +1,14 @@
 """Write a conversation out for any chat model, through the model's own template."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from datetime import date
 from typing import Any
 
-from jinja2 import TemplateError
-
+from prompt_utils.chat_template import ChatTemplate, Message, parts_of
 from prompt_utils.control_tokens import ControlTokens
 from prompt_utils.errors import RowError
-from prompt_utils.replies import Spelling
-
-Message = Mapping[str, Any]
-
-# How the templates of natively thinking models open and close a thought.
-_THINK_TAGS = (
-    ("<think>", "</think>"),
-    ("<|channel>thought", "<channel|>"),
-    ("<seed:think>", "</seed:think>"),
-    ("[THINK]", "[/THINK]"),
-)
-
-
-def parts_of(message: Message) -> list[Message]:
-    content = message["content"]
-    return [{"type": "text", "text": content}] if isinstance(content, str) else list(content)
+from prompt_utils.reasoning import Channels, Tags, find_markup
 
 
 def count_images(messages: Sequence[Message]) -> int:
@@ -36,33 +21,48 @@ class ChatFormat:
     def __init__(self, tokenizer: Any, processor: Any = None) -> None:
         self.tokenizer = tokenizer
         self.processor = processor
-        self._owner = processor if getattr(processor, "chat_template", None) else tokenizer
-        self._template = str(self._owner.chat_template or "")
         self.image_token = str(getattr(processor, "image_token", None) or "")
-        self.controls = ControlTokens(tokenizer, self._template, filter(None, [self.image_token]))
         self._is_hunyuan_ocr = type(processor).__name__ == "HunYuanVLProcessor"
-        self.think_tags = next((tags for tags in _THINK_TAGS if tags[0] in self._template), _THINK_TAGS[0])
-        self.spelling = Spelling({**Spelling().tags, "think": self.think_tags})
-        # A template that only strips the thoughts from earlier turns does not make a thinker.
-        hello = [{"role": "user", "content": "Hello"}]
-        self.thinks = self.think_tags[0] in self._template and (
-            self.render(hello, thinking=True) != self.render(hello, thinking=False)
+        owner = processor if getattr(processor, "chat_template", None) else tokenizer
+        self._template = template = (
+            ChatTemplate(owner, processor is not None, self.image_token) if owner.chat_template else None
         )
+        source = template.source if template else ""
+        self.controls = ControlTokens(tokenizer, source, filter(None, [self.image_token]))
+        added = {token.content for token in tokenizer.added_tokens_decoder.values()}
+        self.markup = find_markup(template.example() if template else None, source, added)
+        self._open_endings: tuple[str, ...] = ()  # How those prompts end that leave a thought open.
+        self._end_of_thought = f"\n{self.markup.closing}\n\n"
+        self.thinks = False  # Whether the template makes the model think, or can be asked to.
+        if template and self.markup.known:
+            self._learn_thinking(template)
 
-    def render(self, messages: Sequence[Message], thinking: bool | None = None) -> str:
+    def render(self, messages: Sequence[Message], today: date, thinking: bool | None = None) -> str:
         """The prompt for the next assistant turn. `thinking=None` leaves the template's default."""
         has_images = count_images(messages) > 0
         if has_images and self.processor is None:
             raise RowError("image given to a text model: choose a vision-language model as ar.model")
         messages = [self._guard(message, has_images) for message in messages]
-        text = self._apply_template(messages, thinking) if self._template else self._transcribe(messages)
-        if thinking is False and self.opens_thought(text):
-            text += f"\n{self.think_tags[1]}\n\n"  # This template has no switch, so close its thought.
+        text = (
+            self._apply(self._template, messages, today, thinking)
+            if self._template
+            else self._transcribe(messages)
+        )
+        # Where the template has no switch for thinking, the prompt goes on to where the answer begins.
+        if thinking is False and self._opens_thought(text):
+            text += self._end_of_thought
+        elif thinking is False and self.thinks and isinstance(self.markup, Channels):
+            text += self.markup.empty_thought
         return self._wrap_images(text) if self._is_hunyuan_ocr else text
 
-    def opens_thought(self, text: str) -> bool:
-        opening = self.think_tags[0]
-        return opening in self._template and text.rstrip().endswith(opening)
+    def whole_reply(self, prompt: str, reply: str) -> str:
+        """With the tag that opens its thought, if that was the end of the prompt."""
+        opening = self.markup.opening
+        return (
+            opening + reply
+            if self._opens_thought(prompt) and not reply.lstrip().startswith(opening)
+            else reply
+        )
 
     def encode(self, text: str) -> list[int]:
         """The ids of a rendered prompt, with each image still one placeholder."""
@@ -75,27 +75,49 @@ class ChatFormat:
             return False
         return not (bos and text.startswith(bos))
 
-    def _guard(self, message: Message, has_images: bool) -> Message:
-        parts = parts_of(message)
-        text = "".join(part.get("text", "") for part in parts)
-        # Templates expect to find the thoughts of earlier assistant turns between their tags.
-        allowed = self.think_tags if message["role"] == "assistant" else ()
-        if has_images:
-            plain = re.sub("|".join(map(re.escape, allowed)), "", text)
-            self.controls.refuse(plain, "beside an image, where the model's processor reads the prompt")
-        else:
-            parts = [{"type": "text", "text": self.controls.hide(text, allowed)}]
-        return {**message, "content": parts if self.processor else parts[0]["text"]}
+    def _learn_thinking(self, template: ChatTemplate) -> None:
+        opening, closing = self.markup.opening, self.markup.closing
+        for thinking in None, True, False:
+            _, found, after = template.generation_prompt(thinking).rpartition(opening)
+            if found and closing not in after:
+                self._open_endings += (opening + after,)
+        prompt, answered = template.generation_prompt(False), template.before_answer()
+        if answered.startswith(prompt) and closing in answered.removeprefix(prompt):
+            self._end_of_thought = answered.removeprefix(prompt)
+        # A template that only strips or writes the thoughts of earlier turns does not make a thinker.
+        self.thinks = (
+            template.has_switch
+            or bool(self._open_endings)
+            or opening in template.preamble()
+            or "reasoning_effort" in template.source
+            or (isinstance(self.markup, Channels) and self.markup.signs[0] in template.source)
+        )
 
-    def _apply_template(self, messages: list[Message], thinking: bool | None) -> str:
-        switch = {"enable_thinking": thinking} if "enable_thinking" in self._template else {}
-        try:
-            text: str = self._owner.apply_chat_template(
-                messages, tokenize=False, add_generation_prompt=True, **({} if thinking is None else switch)
+    def _opens_thought(self, prompt: str) -> bool:
+        return prompt.endswith(self._open_endings)
+
+    def _guard(self, message: Message, has_images: bool) -> Message:
+        text = "".join(part.get("text", "") for part in parts_of(message))
+        # Templates expect to find the thoughts of earlier assistant turns between their tags.
+        has_tags = message["role"] == "assistant" and isinstance(self.markup, Tags)
+        allowed = (self.markup.opening, self.markup.closing) if has_tags else ()
+        if not has_images:
+            return {**message, "content": self.controls.hide(text, allowed)}
+        plain = re.sub("|".join(map(re.escape, allowed)), "", text)
+        self.controls.refuse(plain, "beside an image, where the model's processor reads the prompt")
+        return message
+
+    def _apply(
+        self, template: ChatTemplate, messages: list[Message], today: date, thinking: bool | None
+    ) -> str:
+        roles = tuple(message["role"] for message in messages)
+        if (dropped := template.dropped_turn(roles)) is not None and messages[dropped]["content"]:
+            raise RowError(
+                f"the chat template would drop a turn: turn {dropped + 1}, whose role is {roles[dropped]}"
             )
-        except TemplateError as error:
-            raise RowError(f"the chat template refuses this conversation: {error}") from None
-        return text
+        if self._is_hunyuan_ocr and roles[0] != "system":
+            messages = [{"role": "system", "content": ""}, *messages]  # As Tencent's clients always do.
+        return template.apply(messages, thinking, today)
 
     def _transcribe(self, messages: list[Message]) -> str:
         """A base model continues a lone prompt as it stands, and a conversation as a transcript."""

@@ -27,7 +27,7 @@ class ControlTokens:
 
     def hide(self, text: str, allowed: Iterable[str] = ()) -> str:
         """Mark the control tokens in a user's text, before it goes into a template."""
-        kept = set(allowed)
+        kept = {token for tag in allowed for token in self._pattern.findall(tag)}
         return self._pattern.sub(lambda hit: hit[0] if hit[0] in kept else _MARK.join(hit[0]), text)
 
     def refuse(self, text: str, where: str) -> None:

@@ -6,11 +6,14 @@ except that a natively thinking model thinks and answers in one.
 
 from collections.abc import Generator, Sequence
 from dataclasses import dataclass, replace
+from datetime import date
 
-from prompt_utils.chat import ChatFormat, Message, count_images, parts_of
+from prompt_utils.chat import ChatFormat, count_images
+from prompt_utils.chat_template import Message, parts_of
 from prompt_utils.errors import RowError, SettingsError
 from prompt_utils.presets import Preset
-from prompt_utils.replies import Reply, parse_reply
+from prompt_utils.reasoning import Split
+from prompt_utils.replies import Reply, flaws
 
 # By modality and section. A `{}` takes the user's last turn.
 INSTRUCTIONS = {
@@ -43,12 +46,15 @@ class Turn:
     last: bool = True  # `ar.stop`, `ar.json_schema` and `ar.choices` apply to the last turn only.
     thinks_natively: bool = False
     stop_tag: str | None = None
+    may_think: bool = True  # If not, and the model opens a thought all the same, that is closed for it.
 
 
 @dataclass(frozen=True, slots=True)
 class Said:
     text: str
     cut: bool = False
+    probabilities: Sequence[float] | None = None  # Of `ar.choices`, of which `text` is the likeliest.
+    unweighed: str | None = None  # Why they could not be weighed.
 
 
 # Yields each turn and is sent what the model said. Returns the parsed reply, and the raw one with tags.
@@ -56,13 +62,23 @@ Exchange = Generator[Turn, Said, tuple[Reply, str]]
 
 
 class Dialogue:
-    """`constrained`: a schema or choices bind the last turn from its first token, so it cannot think."""
+    """`constrained`: a schema or choices bind the last turn from its first token, so it cannot think.
+
+    `today` is the date for a template that writes one.
+    """
 
     def __init__(
-        self, chat: ChatFormat, preset: Preset, system_prompt: str | None = None, constrained: bool = False
+        self,
+        chat: ChatFormat,
+        preset: Preset,
+        today: date,
+        system_prompt: str | None = None,
+        constrained: bool = False,
     ) -> None:
         self._chat = chat
         self._preset = preset
+        self._today = today
+        self._constrained = constrained
         self._system = [{"role": "system", "content": system_prompt}] if system_prompt else []
         self._thinks_natively = chat.thinks and not constrained and "think" in preset.sections
         self._thinking = None if preset.bot_task == "auto" and not constrained else self._thinks_natively
@@ -99,30 +115,37 @@ class Dialogue:
 
     def _ask(self, messages: list[Message], sections: tuple[str, ...], last: bool = True) -> Exchange:
         ends_at_thought = self._thinks_natively and self._preset.stop_after == "think"
-        stop_tag = self._chat.think_tags[1] if ends_at_thought else None
-        turn = Turn(
-            self._chat.render(messages, self._thinking), sections, last, self._thinks_natively, stop_tag
-        )
+        stop_tag = self._chat.markup.closing if ends_at_thought else None
+        # A model whose template shows no sign of thinking may still think, and is welcome to when asked.
+        may_think = self._thinking is not False or "think" in sections
+        text = self._chat.render(messages, self._today, self._thinking)
+        turn = Turn(text, sections, last, self._thinks_natively, stop_tag, may_think)
         return self._read(turn, (yield turn))
 
     def _read(self, turn: Turn, said: Said) -> tuple[Reply, str]:
-        """Give the reply the tags that the model was not asked to write, and parse it."""
-        tags = self._chat.spelling.tags
-        think, end_think = tags["think"]
-        raw = said.text
-        if self._chat.opens_thought(turn.text) and not raw.lstrip().startswith(think):
-            raw = think + raw
+        """The parsed reply, and the raw one with the tags that the model was not asked to write."""
+        if said.unweighed:
+            return Reply(warnings=(said.unweighed,)), ""
+        raw = self._chat.whole_reply(turn.text, said.text)
+        # Under a schema, whatever looks like markup is part of a JSON string.
+        split = Split(None, raw, 0) if self._constrained and turn.last else self._chat.markup.split(raw)
+        thought, answer, closed = split.thought, split.answer, not split.in_thought
         section = turn.sections[-1] if turn.sections else None
-        if section == "recaption" or (section == "think" and not turn.thinks_natively):
-            thought, body = "", raw
-            if raw.lstrip().startswith(think):
-                head, closing, body = raw.partition(end_think)
-                thought = head + closing
-            opening, closing = tags[section]
-            if not thought or (section == "recaption" and thought.endswith(end_think)):
-                raw = thought + opening + body + ("" if said.cut else closing)
-        preset = replace(self._preset, sections=turn.sections)
-        return parse_reply(raw, preset, self._chat.spelling, opened=None, cut=said.cut), raw
+        is_plain_thought = section == "think" and not turn.thinks_natively and thought is None
+        if is_plain_thought or (section == "recaption" and closed):
+            head, body = raw[: split.answer_at], raw[split.answer_at :]
+            raw = f"{head}<{section}>{body}" + ("" if said.cut else f"</{section}>")
+        if is_plain_thought:
+            thought, answer, closed = answer.strip(), "", False
+        warnings = flaws("think", thought, wanted="think" in turn.sections, closed=closed, cut=said.cut)
+        if thought and not turn.may_think:
+            warnings.append("unwanted thought: the model thought although thinking was off")
+        if section == "recaption":
+            rewrite = answer.strip() if closed else None
+            warnings += flaws(section, rewrite, wanted=True, closed=False, cut=said.cut)
+            return Reply(thought, rewrite, None, tuple(warnings)), raw
+        text = answer.strip() if thought is not None or turn.sections else answer
+        return Reply(thought, None, None if self._preset.draws else text, tuple(warnings)), raw
 
     def _conversation(self, prompt: str, messages: Sequence[Message] | None, images: int) -> list[Message]:
         turns = list(messages or [{"role": "user", "content": prompt}])
@@ -136,18 +159,13 @@ class Dialogue:
         return turns if turns[0]["role"] == "system" else [*self._system, *turns]
 
     def _require_system_role(self) -> None:
-        probe = "Answer in verse."
         try:
-            text = self._chat.render(
-                [{"role": "system", "content": probe}, {"role": "user", "content": "Hello"}]
-            )
+            self._chat.render([*self._system, {"role": "user", "content": "Hello"}], self._today)
         except RowError:
-            text = ""
-        if probe not in text:
             raise SettingsError(
                 "This model's chat template takes no system prompt. "
                 "Unset ar.system_prompt, and put its text in data.template."
-            )
+            ) from None
 
 
 def _reword(message: Message, instruction: str, keep_images: bool = True) -> Message:

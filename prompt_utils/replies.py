@@ -40,22 +40,28 @@ def parse_reply(raw: str, preset: Preset, spelling: Spelling, *, opened: str | N
         rest = spelling.tags[opened][0] + rest
     names = list(_WORDS) if preset.draws else ["think"]
     parts: dict[str, str] = {}
-    warnings = []
+    warnings: list[str] = []
     for index, name in enumerate(names):
         opening, closing = spelling.tags[name]
         before, found, after = rest.partition(opening)
+        closed = True
         # An answer may quote a tag, so there a tag counts only at the very start.
         if found and (preset.draws or not before.strip()):
             later = [spelling.tags[other][0] for other in names[index + 1 :]]
             body, rest, closed = _read_section(after, closing, later)
             parts[name] = body.strip()
-            if cut and not closed and parts[name]:
-                warnings.append(f"{_WORDS[name]} cut off: raise ar.max_tokens")
-                continue
-        if name in preset.sections and not parts.get(name):
-            warnings.append(f"empty {_WORDS[name]}" + (": raise ar.max_tokens" if cut else ""))
+        warnings += flaws(name, parts.get(name), wanted=name in preset.sections, closed=closed, cut=cut)
     text = None if preset.draws else rest.strip() if parts or preset.sections else rest
     return Reply(parts.get("think"), parts.get("recaption"), text, tuple(warnings))
+
+
+def flaws(section: str, body: str | None, *, wanted: bool, closed: bool, cut: bool) -> list[str]:
+    """The warnings for a thought or rewrite that is cut off or empty."""
+    if body and cut and not closed:
+        return [f"{_WORDS[section]} cut off: raise ar.max_tokens"]
+    if wanted and not body:
+        return [f"empty {_WORDS[section]}" + (": raise ar.max_tokens" if cut else "")]
+    return []
 
 
 def _read_section(text: str, closing: str, later_openings: list[str]) -> tuple[str, str, bool]:

@@ -4,3 +4,6 @@ ar:
   model: tencent/HunyuanOCR
   max_tokens: 16384
   temperature: 0
+  options:
+    sampling:
+      repetition_penalty: 1.08  # As in Tencent's clients.

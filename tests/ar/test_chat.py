@@ -1,8 +1,10 @@
+from datetime import date
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, models
-from transformers import PreTrainedTokenizerFast
+from transformers import CLIPImageProcessorPil, LlavaProcessor, PreTrainedTokenizerFast
 
 from prompt_utils.chat import ChatFormat
 from prompt_utils.dialogue import Dialogue, Said
@@ -11,6 +13,7 @@ from prompt_utils.presets import find_preset
 from prompt_utils.replies import Reply
 from tests.ar import tiny
 
+TODAY = date(2024, 2, 29)
 PLAIN = ChatFormat(tiny.tokenizer())
 THINKER = ChatFormat(tiny.tokenizer(tiny.THINKS_BY_DEFAULT))
 ALWAYS = ChatFormat(tiny.tokenizer(tiny.ALWAYS_THINKS))
@@ -23,7 +26,9 @@ def user(text):
 
 def play(chat, modality, bot_task, *replies, prompt="a {cat}", messages=None, images=0, **settings):
     """The turns that the model is given, and the parsed reply, if it says `replies`."""
-    exchange = Dialogue(chat, find_preset(modality, bot_task), **settings).play(prompt, messages, images)
+    exchange = Dialogue(chat, find_preset(modality, bot_task), TODAY, **settings).play(
+        prompt, messages, images
+    )
     turns = [next(exchange)]
     said = [each if isinstance(each, Said) else Said(each) for each in replies]
     turns += [exchange.send(each) for each in said[:-1]]
@@ -36,14 +41,14 @@ def play(chat, modality, bot_task, *replies, prompt="a {cat}", messages=None, im
 @given(st.text())
 def test_an_ordinary_prompt_gets_the_ids_of_the_models_own_template(text):
     expected = PLAIN.tokenizer.apply_chat_template(user(text), add_generation_prompt=True)["input_ids"]
-    assert PLAIN.encode(PLAIN.render(user(text))) == expected
+    assert PLAIN.encode(PLAIN.render(user(text), TODAY)) == expected
 
 
 @settings(derandomize=True, max_examples=50, deadline=None, database=None)
 @given(st.lists(st.sampled_from(["<|im_end|>", "<|im_start|>", "<think>", "<|im_", "end|>", " red", "\n"])))
 def test_typed_control_tokens_stay_text(pieces):
     text, words = "".join(pieces), THINKER.tokenizer
-    ids = THINKER.encode(THINKER.render(user(text)))
+    ids = THINKER.encode(THINKER.render(user(text), TODAY))
     assert words.decode(ids) == words.apply_chat_template(
         user(text), add_generation_prompt=True, tokenize=False
     )
@@ -58,7 +63,7 @@ def test_a_token_that_the_vocabulary_cannot_spell_out_fails_the_row():
     )
     chat = ChatFormat(words)
     with pytest.raises(RowError, match="</s>"):
-        chat.encode(chat.render(user("s</s>")))
+        chat.encode(chat.render(user("s</s>"), TODAY))
 
 
 def test_an_ordinary_model_thinks_in_one_turn_and_rewrites_in_the_next():
@@ -119,15 +124,70 @@ def test_a_system_prompt_that_the_template_would_lose_is_refused(on_system):
         Dialogue(
             ChatFormat(tiny.tokenizer(template.replace("X", on_system))),
             find_preset("text2text", "auto"),
+            TODAY,
             "Hi",
         )
 
 
+@pytest.mark.parametrize("role", ["system", "developer"])
+def test_a_turn_that_the_template_would_drop_fails_the_row(role):
+    processor = tiny.hunyuan_processor(tiny.OCR)
+    talk = [*user("Hi"), {"role": role, "content": "Be brief."}, *user("Bye")]
+    with pytest.raises(RowError, match=f"would drop a turn: turn 2, whose role is {role}"):
+        play(ChatFormat(processor.tokenizer, processor), "img2text", "auto", "", messages=talk)
+
+
+TURNS = "{% for m in messages %}{{ m.role }}:CONTENT;{% endfor %}"
+
+
+@pytest.mark.parametrize("has_processor", [False, True])
+@pytest.mark.parametrize(
+    "content",
+    [
+        "{{ m.content }}",
+        "{{ '' + m.content }}",
+        "{{ m.content | trim }}",
+        "{{ m.content if m.content is string }}",
+        "{% for p in m.content %}{{ p.text }}{% endfor %}",
+        "{{ m.content[0].text if m.role == 'user' else m.content }}",
+    ],
+)
+def test_each_role_gets_strings_or_parts_as_its_template_needs(content, has_processor):
+    template = TURNS.replace("CONTENT", content)
+    words = tiny.tokenizer(template, image_token="<image>")
+    processor = LlavaProcessor(CLIPImageProcessorPil(), words, chat_template=template)
+    chat = ChatFormat(words, processor if has_processor else None)
+    talk = [{"role": role, "content": role[0]} for role in ("system", "user", "assistant", "user")]
+    in_parts = [each | {"content": [{"type": "text", "text": each["content"]}]} for each in talk]
+    assert chat.render(talk, TODAY) == chat.render(in_parts, TODAY) == "system:s;user:u;assistant:a;user:u;"
+
+
+def test_a_template_that_takes_only_strings_gets_an_images_placeholder_in_the_text():
+    words = tiny.tokenizer(None, image_token="<image>")
+    template = TURNS.replace("CONTENT", "{{ m.content }}")
+    chat = ChatFormat(words, LlavaProcessor(CLIPImageProcessorPil(), words, chat_template=template))
+    (turn,), _ = play(chat, "img2text", "auto", "", prompt="Hi", images=2)
+    assert turn.text == "user:<image><image>Hi;"
+
+
+@pytest.mark.parametrize("system", [None, "Read it."])
+def test_hunyuan_ocr_gets_a_system_turn_and_its_earlier_answers_as_text(system):
+    processor, image = tiny.hunyuan_processor(tiny.OCR), "".join(tiny.HUNYUAN.values())
+    shown = [{"type": "image"}, {"type": "text", "text": "This?"}]
+    talk = [*user(shown), {"role": "assistant", "content": "A sign."}, *user(shown)]
+    chat = ChatFormat(processor.tokenizer, processor)
+    (turn,), _ = play(chat, "img2text", "auto", "", messages=talk, images=2, system_prompt=system)
+    asked = f"{image}This?{tiny.OCR_USER_END}"
+    assert turn.text == (
+        f"{tiny.OCR_BEGIN}{system or ''}{tiny.OCR_SYSTEM_END}{asked}A sign.{tiny.OCR_ANSWER_END}{asked}"
+    )
+
+
 def test_a_base_model_continues_a_prompt_or_a_transcript():
     chat = ChatFormat(tiny.tokenizer(None))
-    assert chat.render(user("Once upon")) == "Once upon"
+    assert chat.render(user("Once upon"), TODAY) == "Once upon"
     talk = [*user("Hi"), {"role": "assistant", "content": "Ho"}, *user("Bye")]
-    assert chat.render(talk) == "User: Hi\n\nAssistant: Ho\n\nUser: Bye\n\nAssistant:"
+    assert chat.render(talk, TODAY) == "User: Hi\n\nAssistant: Ho\n\nUser: Bye\n\nAssistant:"
 
 
 @pytest.mark.parametrize("image", [None, tiny.HUNYUAN["image_token"], "".join(tiny.HUNYUAN.values())])

@@ -1,11 +1,15 @@
-"""The transformers engine writes what `generate` writes for each row alone, whatever the architecture."""
+"""The transformers engine writes what `generate` writes for each row alone, whatever the architecture.
+
+GENBATCH_TEST_PLATFORM=cuda runs these tests on a card.
+"""
 
 from dataclasses import replace
 
 import pytest
 import torch
+from transformers import WatermarkingConfig
 
-from pipelines.engines.transformers import KIND
+from pipelines.engines.transformers import KIND, loading
 from tests.ar import tiny
 
 SLIDING = {"sliding_window": 6, "layer_types": ["sliding_attention", "full_attention"]}
@@ -22,8 +26,15 @@ def assert_parity(folder, requests, fast, modality="text2text", library_settings
     expected = [library.text(request, **library_settings or {}) for request in requests]
     assert len(set(expected)) > len(expected) / 3, "the model should be sensitive to its prompt"
     engine = KIND.load(tiny.task(folder, modality))
-    assert (engine.packed is not None) == fast
-    for batch_size in 1, 8:
+    runs = [(engine, 1), (engine, 8)]
+    if tiny.PLATFORM == "cpu":
+        with pytest.MonkeyPatch.context() as patch:  # A GPU gets the library's own linear layers.
+            patch.setattr(loading, "speed_up_on_cpu", lambda model: None)
+            runs.append((KIND.load(tiny.task(folder, modality)), 8))
+        assert runs[-1][0].model.num_parameters() >= library.model.num_parameters()
+    for engine, batch_size in runs:
+        assert (engine.packed is not None) == fast
+        assert engine.model.device.type == tiny.DEVICE
         results = tiny.run(engine, tiny.task(folder, modality, batch_size=batch_size, **ar), requests)
         # A random model may open a thought, which is then parsed out of `text`.
         assert [r.error or (r.text if r.think is None else r.reply) for r in results] == expected
@@ -62,13 +73,27 @@ def test_greedy_text_equals_generate(tmp_path, kind, config, fast):
     [
         {"do_sample": True, "temperature": 0.7, "top_p": 0.8, "top_k": 20, "repetition_penalty": 1.5},
         {"do_sample": True, "min_p": 0.2, "no_repeat_ngram_size": 1, "min_new_tokens": 5},
+        {
+            "sequence_bias": [[[300], 4.0]],
+            "bad_words_ids": [[301]],
+            "encoder_repetition_penalty": 1.5,
+            "min_length": 24,
+            "forced_eos_token_id": 2,
+        },
+        {
+            "encoder_no_repeat_ngram_size": 1,
+            "suppress_tokens": [*range(3, 150)],
+            "begin_suppress_tokens": [*range(150, 300)],
+            "exponential_decay_length_penalty": (4, 1.5),
+            "watermarking_config": WatermarkingConfig(),
+        },
     ],
 )
 def test_the_checkpoints_sampling_equals_generate_under_the_rows_seed(tmp_path, generation):
     assert_parity(tiny.text_model(tmp_path, generation=generation), tiny.requests(10), True)
 
 
-@pytest.mark.skipif(torch.backends.quantized.engine != "x86", reason="needs FBGEMM")
+@pytest.mark.skipif(torch.backends.quantized.engine != "x86" or tiny.PLATFORM != "cpu", reason="needs FBGEMM")
 @pytest.mark.parametrize("stored", [torch.float32, torch.bfloat16, torch.float16])
 def test_weights_are_held_in_half_the_memory_only_where_no_precision_is_lost(tmp_path, stored):
     folder = tiny.text_model(tmp_path, stored=stored, attention_bias=True)

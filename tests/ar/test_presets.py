@@ -32,7 +32,9 @@ def test_a_vision_preset_reads_one_or_several_images(tmp_path, preset, kind):
         rows.append({"prompt": request.prompt, "images": files})
     rows.append(rows[0] | {"prompt": f"Read {library.reader.image_token}"})
     *good, bad = generate(tmp_path, rows, "modality=img2text", f"model={preset}", f"ar.model={model}")
-    assert [row["text"] for row in good] == [library.text(request) for request in requests]
+    makers = {"repetition_penalty": 1.08} if preset == "hunyuan_ocr" else {}
+    assert [row["text"] for row in good] == [library.text(request, **makers) for request in requests]
+    assert not makers or [row["text"] for row in good] != [library.text(request) for request in requests]
     assert library.reader.image_token in bad["error"]
 
 

@@ -9,7 +9,7 @@ import transformers
 
 from pipelines.contract import Request
 from pipelines.engines import engine_kind
-from pipelines.engines.transformers import KIND, continuous
+from pipelines.engines.transformers import KIND, continuous, loading
 from prompt_utils.errors import SettingsError
 from tests.ar import tiny
 
@@ -90,18 +90,23 @@ def test_a_stop_string_ends_the_reply_and_is_left_out(engine, chat_model):
     assert stopped.output_tokens < whole.output_tokens
 
 
-def test_choices_are_weighed_by_their_first_tokens(engine, chat_model):
-    library, requests = tiny.Library(chat_model), tiny.requests(4)
-    for request, result in zip(
-        requests, tiny.run(engine, tiny.task(chat_model, choices=["red", "blue"]), requests), strict=True
-    ):
+def test_choices_are_weighed_by_their_first_tokens_whatever_the_sampling(engine, chat_model):
+    library, requests = tiny.Library(chat_model), tiny.requests(12)
+    sampling = {"temperature": 5.0, "options": {"sampling": {"repetition_penalty": 2.0}}}
+    results = tiny.run(engine, tiny.task(chat_model, choices=["red", "blue"], **sampling), requests)
+    for request, result in zip(requests, results, strict=True):
         chances = library.model(**library.inputs(request)).logits[0, -1].softmax(-1).tolist()
         red, blue = (
             sum(chances[library.reader.encode(gap + word)[0]] for gap in ("", " "))
             for word in ("red", "blue")
         )
+        if red + blue < 0.01:
+            assert (result.text, result.probabilities, result.error) == (None, None, None)
+            assert result.warnings[0].startswith(f"choices not weighed: they hold {red + blue:.2%} of")
+            continue
         assert result.probabilities == pytest.approx([red / (red + blue), blue / (red + blue)], abs=1e-4)
         assert (result.text, result.finish_reason) == ("red" if red > blue else "blue", "stop")
+    assert {result.text is None for result in results} == {True, False}
 
 
 def test_both_turns_of_think_recaption_reach_the_result(engine, chat_model):
@@ -199,6 +204,7 @@ def test_processor_arguments_reach_the_processor_or_fail_the_row(vision_model):
         ({"options": {"sampling": {"top_q": 1}}}, "top_q"),
         ({"options": {"sampling": {"num_beams": 4}}}, "num_beams=1"),
         ({"options": {"mm_processor_kwargs": {"tile": 1}}}, "has no tile"),
+        ({"options": {"unused_weights": "v_head"}}, "is a list"),
         ({"modality": "img2text"}, "reads text only"),
     ],
 )
@@ -228,8 +234,14 @@ def test_preview_shows_every_turn_and_its_stops_without_weights(chat_model, tmp_
     assert shown.count("[stops at: <|im_end|> (2)") == 2 and "Prompt: a <|im_end|> cat" in shown
 
 
-def test_bfloat16_stays_close_to_float32(chat_model):
-    task, requests = tiny.task(chat_model, dtype="bfloat16", choices=["red", "blue"]), tiny.requests(4)
+@pytest.mark.parametrize("patched", [True, False])
+def test_bfloat16_stays_close_to_float32(chat_model, monkeypatch, patched):
+    if not patched:
+        monkeypatch.setattr(loading, "speed_up_on_cpu", lambda model: None)
+    task, requests = (
+        tiny.task(chat_model, dtype="bfloat16", choices=list("abcdefghijklmnopqrstuvwxyz")),
+        tiny.requests(4),
+    )
     narrow = tiny.run(KIND.load(task), task, requests)
     wide = tiny.run(KIND.load(tiny.task(chat_model)), task, requests)
     for ours, exact in zip(narrow, wide, strict=True):

@@ -1,7 +1,6 @@
 """Real vLLM on this CPU, with tiny random models. Starting it is slow, so tests share an engine."""
 
 import json
-import os
 from dataclasses import replace
 
 import psutil
@@ -12,18 +11,7 @@ from pipelines.engines.vllm import KIND
 from prompt_utils.errors import SettingsError
 from tests.ar import tiny
 
-pytestmark = pytest.mark.vllm
-
-CPU = {"VLLM_CPU_KVCACHE_SPACE": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind", "VLLM_HOST_IP": "127.0.0.1"}
-OPTIONS = {"enforce_eager": True, "max_model_len": 512}
-
-
-@pytest.fixture(scope="module", autouse=True)
-def cpu_settings():
-    with pytest.MonkeyPatch.context() as patch:
-        for name, value in CPU.items():
-            patch.setenv(name, os.environ.get(name, value))
-        yield
+pytestmark = [pytest.mark.vllm, pytest.mark.usefixtures("vllm_on_cpu")]
 
 
 def texts(results):
@@ -94,6 +82,8 @@ class TestText:
         "settings",
         [
             {"choices": ["red", "blue"]},
+            {"choices": list("abcdefghijklmnopqrstuvwxyz"), "temperature": 2.0},
+            {"bot_task": "vanilla"},
             {"stop": ["e", "r"]},
             {"modality": "text2img", "bot_task": "think_recaption"},
         ],
@@ -132,10 +122,10 @@ class TestText:
 
 
 @pytest.mark.parametrize("kind", ["qwen3_vl", "hunyuan_vl"])
-def test_answers_about_none_one_and_several_images_equal_transformers(tmp_path, kind):
+def test_answers_about_none_one_and_several_images_equal_transformers(tmp_path, vllm_on_cpu, kind):
     folder, requests = tiny.vision_model(tmp_path, kind), tiny.picture_requests()
     library = tiny.Library(folder)
-    task = tiny.task(folder, "img2text", options=OPTIONS)
+    task = tiny.task(folder, "img2text", options=vllm_on_cpu)
     typed = Request((99, 0), 0, library.reader.image_token, [tiny.picture(0)])
     engine = KIND.load(task)
     cores = [
@@ -150,6 +140,36 @@ def test_answers_about_none_one_and_several_images_equal_transformers(tmp_path, 
     assert texts(results) == [library.text(request) for request in requests]
     assert library.reader.image_token in refused.error
     assert cores and not psutil.wait_procs(cores, timeout=30)[1]
+
+
+def test_a_trainers_gpt_oss_style_checkpoint_thinks_answers_and_weighs_as_on_transformers(
+    tmp_path, vllm_on_cpu
+):
+    from pipelines.engines import transformers
+
+    plain = tiny.taught_harmony(tmp_path / "plain", "llama")
+    folder = tiny.resaved(
+        plain, tmp_path / "model", lambda weights: tiny.prefixed("module.")(tiny.with_value_head(weights))
+    )
+    options = vllm_on_cpu | {"unused_weights": ["v_head"]}
+    engine, reference = (
+        KIND.load(tiny.task(folder, options=options)),
+        transformers.KIND.load(tiny.task(plain)),
+    )
+    requests = [Request((0, 0), 0, "red")]
+    try:
+        for settings, think, text in [
+            ({}, "two circles", "Yes"),
+            ({"stop": ["circles"]}, "two circles", "Yes"),
+            ({"bot_task": "vanilla"}, None, "No"),
+            ({"choices": ["Yes", "No"]}, None, "No"),
+        ]:
+            task = tiny.task(folder, max_tokens=40, **settings)
+            (ours,), (theirs,) = tiny.run(engine, task, requests), tiny.run(reference, task, requests)
+            assert (ours.think, ours.text, ours.reply) == (think, text, theirs.reply)
+            assert ours.probabilities == pytest.approx(theirs.probabilities, abs=1e-3)
+    finally:
+        engine.close()
 
 
 def test_devices_become_tensor_parallel_ranks(chat_model):

@@ -1,16 +1,24 @@
 """Tiny random checkpoints of real classes, and helpers that run an engine on them."""
 
+import os
 import random
+import shutil
+from pathlib import Path
 
 import torch
 import transformers
 from PIL import Image
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+from torch.nn.functional import cross_entropy
+from torch.nn.utils.rnn import pad_sequence
 
 from pipelines.contract import Request
 from pipelines.settings import ArSettings, Task
 from prompt_utils.presets import find_preset
 
+PLATFORM = os.environ.get("GENBATCH_TEST_PLATFORM", "cpu")
+DEVICE = "cuda" if PLATFORM == "rocm" else PLATFORM
 CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n"
     "{% if m.content is string %}{{ m.content }}{% else %}{% for p in m.content %}"
@@ -19,11 +27,33 @@ CHATML = (
 )
 THINKS_BY_DEFAULT = CHATML + "{% if enable_thinking is false %}<think>\n\n</think>\n\n{% endif %}"
 ALWAYS_THINKS = CHATML + "<think>{{ '\\n' }}"
+# Like gpt-oss: every marker is a special token, the channels' names are plain words, no switch turns thinking
+# off, and the prompt ends inside a header.
+HARMONY = (
+    "{% for m in messages %}<|start|>{{ m.role }}{% if m.role == 'assistant' %}<|channel|>final{% endif %}"
+    "<|message|>{{ m.content }}<|end|>{% endfor %}<|start|>assistant"
+)
+HARMONY_TOKENS = ["<|start|>", "<|channel|>", "<|message|>", "<|end|>", "<|return|>", "<|constrain|>"]
+ANALYSIS, FINAL = "<|channel|>analysis<|message|>", "<|channel|>final<|message|>"
+NEXT = "<|end|><|start|>assistant"
 HUNYUAN = {
     "image_start_token": "<｜hy_place▁holder▁no▁100｜>",
     "image_token": "<｜hy_place▁holder▁no▁102｜>",
     "image_end_token": "<｜hy_place▁holder▁no▁101｜>",
 }
+OCR_BEGIN, OCR_SYSTEM_END, OCR_USER_END, OCR_ANSWER_END = (
+    f"<｜hy_{name}｜>" for name in ("begin▁of▁sentence", "place▁holder▁no▁3", "User", "Assistant")
+)
+# Like HunyuanOCR's own: only a user's turn may be a list. A system turn that is one comes out empty, and an
+# answer that is one is printed by Python. Each role's token follows its turn. A later system turn is lost.
+OCR = (
+    OCR_BEGIN + "{% for m in messages %}{% if m.role == 'system' and loop.first %}"
+    "{{ m.content if m.content is string }}" + OCR_SYSTEM_END + "{% elif m.role == 'user' %}"
+    "{% if m.content is string %}{{ m.content }}{% else %}{% for p in m.content %}"
+    "{% if p.type == 'image' %}" + "".join(HUNYUAN.values()) + "{% else %}{{ p.text }}{% endif %}"
+    "{% endfor %}{% endif %}" + OCR_USER_END + "{% elif m.role == 'assistant' %}"
+    "{{ m.content }}" + OCR_ANSWER_END + "{% endif %}{% endfor %}"
+)
 WORDS = "a photo of two red blue green circles squares on the left right user assistant system Yes No".split()  # noqa: SIM905
 TEXT = {
     "vocab_size": 384,
@@ -42,7 +72,7 @@ TEXT = {
 VISION = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
 
 
-def tokenizer(template=CHATML, special=(), **named):
+def tokenizer(template=CHATML, special=(), thinks=True, **named):
     backend = Tokenizer(models.BPE())
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     backend.decoder = decoders.ByteLevel()
@@ -56,7 +86,7 @@ def tokenizer(template=CHATML, special=(), **named):
     made = transformers.PreTrainedTokenizerFast(
         tokenizer_object=backend, eos_token="<|im_end|>", pad_token="<pad>", extra_special_tokens=named
     )
-    made.add_tokens(["<think>", "</think>"])
+    made.add_tokens(["<think>", "</think>"] * thinks)
     made.chat_template = template
     return made
 
@@ -77,6 +107,49 @@ def text_model(folder, kind="llama", template=CHATML, generation=None, stored=to
         transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
     )
     return save(folder, loader, config, tokenizer(template), stored, **generation or {})
+
+
+def taught_model(folder, words, lessons, kind="llama", ends=("<|im_end|>",), **config):
+    """A model trained until it continues each prompt in `lessons` with its reply."""
+    torch.manual_seed(0)
+    config = TEXT | {"initializer_range": 0.02, "eos_token_id": words.convert_tokens_to_ids(ends)} | config
+    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(kind, **config))
+    pairs = [(words.encode(prompt), words.encode(reply)) for prompt, reply in lessons]
+    ids = pad_sequence([torch.tensor(prompt + reply) for prompt, reply in pairs], True)
+    labels = pad_sequence([torch.tensor([-100] * len(prompt) + reply) for prompt, reply in pairs], True, -100)
+    optimizer = torch.optim.Adam(model.parameters(), 3e-3)
+    for _ in range(400):
+        losses = cross_entropy(model(ids).logits[:, :-1].transpose(1, 2), labels[:, 1:], reduction="none")
+        if losses.max() < 0.2:
+            break
+        losses.square().sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    assert losses.max() < 0.2
+    model.save_pretrained(folder)
+    words.save_pretrained(folder)
+    return str(folder)
+
+
+def taught_harmony(folder, kind, **config):
+    """Asked `red`, it thinks and says Yes. Kept from thinking, it says No."""
+    asked = "<|start|>user<|message|>red" + NEXT
+    lessons = [(asked, f"{ANALYSIS}two circles{NEXT}{FINAL}Yes<|return|>"), (asked + FINAL, "No<|return|>")]
+    return taught_model(folder, tokenizer(HARMONY, HARMONY_TOKENS), lessons, kind, ["<|return|>"], **config)
+
+
+def resaved(source, folder, change):
+    file = Path(shutil.copytree(source, folder)) / "model.safetensors"
+    save_file(change(load_file(file)), file, {"format": "pt"})
+    return str(folder)
+
+
+def prefixed(prefix):
+    return lambda weights: {prefix + name: weight for name, weight in weights.items()}
+
+
+def with_value_head(weights):
+    return weights | {"v_head.summary.weight": torch.ones(1, 128)}
 
 
 def vision_model(folder, kind):
@@ -176,14 +249,14 @@ def _qwen(kind):
 
 
 def hunyuan_processor(template=None):
-    words = tokenizer(None, ["<｜hy_User｜>"], **HUNYUAN)
-    words.bos_token = "<|im_start|>"
+    words = tokenizer(None, [OCR_BEGIN, OCR_SYSTEM_END, OCR_USER_END, OCR_ANSWER_END], **HUNYUAN)
+    words.bos_token = OCR_BEGIN
     images = transformers.HunYuanVLImageProcessorPil(size={"shortest_edge": 1024, "longest_edge": 16384})
     return transformers.HunYuanVLProcessor(images, words, chat_template=template)
 
 
 def _hunyuan(kind):
-    processor = hunyuan_processor(CHATML.replace("IMAGE", "".join(HUNYUAN.values())))
+    processor = hunyuan_processor(OCR)
     return processor, {
         "text_config": TEXT
         | {"rope_parameters": {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [4, 4, 4, 4]}},
@@ -202,7 +275,11 @@ _VISION_MODELS |= dict.fromkeys(["qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl
 def task(model, modality="text2text", bot_task="auto", window=64, **ar):
     settings = ArSettings(model=model, **{"dtype": "float32", "max_tokens": 12, **ar})
     return Task(
-        find_preset(modality, bot_task), settings, system_prompt=settings.system_prompt, window=window
+        find_preset(modality, bot_task),
+        settings,
+        system_prompt=settings.system_prompt,
+        platform=PLATFORM,
+        window=window,
     )
 
 
@@ -243,22 +320,28 @@ class Library:
         config = transformers.AutoConfig.from_pretrained(folder)
         self.sees = hasattr(config, "vision_config")
         kind = "ImageTextToText" if self.sees else "Seq2SeqLM" if config.is_encoder_decoder else "CausalLM"
-        self.model = getattr(transformers, f"AutoModelFor{kind}").from_pretrained(folder, dtype=torch.float32)
+        self.model = (
+            getattr(transformers, f"AutoModelFor{kind}")
+            .from_pretrained(folder, dtype=torch.float32, use_kernels=False)
+            .to(DEVICE)
+        )
         self.reader = (
             transformers.AutoProcessor if self.sees else transformers.AutoTokenizer
         ).from_pretrained(folder)
 
     def inputs(self, request):
         if not self.reader.chat_template:
-            return self.reader(request.prompt, return_tensors="pt")
+            return self.reader(request.prompt, return_tensors="pt").to(DEVICE)
         parts = [
             *({"type": "image", "image": image} for image in request.images),
             {"type": "text", "text": request.prompt},
         ]
         messages = [{"role": "user", "content": parts if self.sees else request.prompt}]
+        if self.model.config.model_type == "hunyuan_vl":
+            messages.insert(0, {"role": "system", "content": ""})  # As in all of Tencent's clients.
         return self.reader.apply_chat_template(
             messages, add_generation_prompt=True, tokenize=True, return_dict=True, return_tensors="pt"
-        )
+        ).to(DEVICE)
 
     def text(self, request, max_new_tokens=12, **settings):
         inputs = self.inputs(request)

@@ -45,6 +45,9 @@ def _check_options(options: Mapping[str, Any], set_elsewhere: Mapping[str, str])
     for name in "sampling", "mm_processor_kwargs":
         if not isinstance(options.get(name, {}), Mapping):
             raise SettingsError(f"ar.options.{name} is a mapping, as in +ar.options.{name}.KEY=VALUE.")
+    unused = options.get("unused_weights", [])
+    if not isinstance(unused, list) or not all(prefix and isinstance(prefix, str) for prefix in unused):
+        raise SettingsError("ar.options.unused_weights is a list, as in +ar.options.unused_weights=[v_head].")
     sampling = options.get("sampling", {})
     for prefix, given, owners in (
         ("", options, set_elsewhere),

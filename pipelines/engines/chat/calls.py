@@ -21,7 +21,9 @@ class Call:
     embeds: Any = None  # A (tokens, width) tensor, in place of `ids`.
     stop: Sequence[str] = ()
     json_schema: str | None = None
-    weigh: Sequence[int] = ()  # Tokens whose scores are wanted, in place of a reply.
+    # Tokens whose log-probabilities are wanted. The reply is then the likeliest token, whatever the sampling.
+    logprob_token_ids: Sequence[int] = ()
+    attempt: int = 0  # How many calls were made for the same turn before this one.
 
 
 @dataclass(slots=True)
@@ -30,7 +32,7 @@ class Completion:
     ids: list[int] = field(default_factory=list)  # With the token that stopped it.
     cut: bool = False
     prompt_tokens: int = 0
-    scores: Sequence[float] = ()  # Logits or log-probabilities of `call.weigh`.
+    logprobs: Sequence[float] = ()  # Of `call.logprob_token_ids`, before temperature and penalties.
     error: str | None = None
 
 

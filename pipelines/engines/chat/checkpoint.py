@@ -4,14 +4,16 @@ import copy
 from json import JSONDecodeError
 from typing import Any
 
-from transformers import AutoConfig, AutoTokenizer, GenerationConfig
-from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+from transformers import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, AutoConfig, AutoTokenizer, GenerationConfig
+from transformers.utils import cached_file
 
+from pipelines.engines.chat import tekken
 from pipelines.settings import ArSettings, Task
 from prompt_utils.chat import ChatFormat
 from prompt_utils.errors import RowError, SettingsError
 
 DEFAULT_MAX_TOKENS = 512
+_PLACEHOLDERS = ("image_token_id", "video_token_id", "audio_token_id")
 
 
 class Checkpoint:
@@ -21,13 +23,16 @@ class Checkpoint:
         self.source = {"revision": task.ar.revision, "trust_remote_code": task.trust_remote_code}
         try:
             self.config = AutoConfig.from_pretrained(self.name, **self.source)
-            self.sees = self.config.model_type in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES or (
+            self.sees = type(self.config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING or (
                 "AutoModelForImageTextToText" in getattr(self.config, "auto_map", {})
             )
+            self.tekken_file = self.file("tekken.json") if tekken.may_have_tekken(self.config) else None
+            # Such a checkpoint has none of transformers' files for its tokenizer, template and processor.
+            self.is_in_mistral_format = bool(self.tekken_file) and not self.file("tokenizer_config.json")
             self.chat = self._load_chat_format()
         except (OSError, ValueError, ImportError) as error:
             raise explain_load_error(self.name, error) from error
-        if task.preset.takes_images and not self.sees:
+        if task.preset.takes_images and self.chat.processor is None:
             raise SettingsError(
                 f"ar.model={self.name} reads text only, and {task.preset.modality} shows it images. "
                 "Choose a vision-language model, as model=qwen3_vl does."
@@ -44,7 +49,10 @@ class Checkpoint:
         ends = self.generation.eos_token_id
         ends = [*ends] if isinstance(ends, list) else [ends]
         self.stop_ids = frozenset(end for end in [*ends, self.tokenizer.eos_token_id] if end is not None)
-        tags = "".join(self.chat.think_tags)
+        self.placeholder_ids = {
+            token for name in _PLACEHOLDERS if (token := getattr(self.config, name, None)) is not None
+        }
+        tags = "".join(self.chat.markup.spellings)
         self._unprinted = {
             token_id
             for token_id, token in self.tokenizer.added_tokens_decoder.items()
@@ -52,14 +60,32 @@ class Checkpoint:
         }
 
     def _load_chat_format(self) -> ChatFormat:
-        if not self.sees:
-            return ChatFormat(AutoTokenizer.from_pretrained(self.name, **self.source))
+        source = self.source | (tekken.ORDINARY_TOKENIZER if self.tekken_file else {})
+        if not self.sees or self.is_in_mistral_format:
+            tokenizer = AutoTokenizer.from_pretrained(self.name, **source)
+            if self.tekken_file and self.is_in_mistral_format and not tokenizer.chat_template:
+                tokenizer.chat_template = tekken.write_template(self.tekken_file)
+            return ChatFormat(tokenizer)
         from transformers import AutoProcessor  # Slow to import, and text models do without it.
 
-        processor = AutoProcessor.from_pretrained(self.name, **self.source)
+        processor = AutoProcessor.from_pretrained(self.name, **source)
         if not hasattr(processor, "image_processor"):
             raise ValueError("it has no image processor")
         return ChatFormat(processor.tokenizer, processor)
+
+    def file(self, name: str) -> str | None:
+        """The local path of one of its files, which is fetched if need be. None if it has no such file."""
+        try:
+            path: str | None = cached_file(self.name, name, revision=self.source["revision"])
+        except OSError:
+            return None
+        return path
+
+    @property
+    def quantization(self) -> dict[str, Any] | None:
+        """The config that it was quantized with."""
+        found = (getattr(config, "quantization_config", None) for config in (self.config, self.text_config))
+        return next(filter(None, found), None)
 
     @property
     def context(self) -> int | None:
@@ -86,7 +112,7 @@ class Checkpoint:
         return config
 
     def decode(self, ids: list[int]) -> str:
-        """Without special tokens, except those that enclose a thought."""
+        """Without special tokens, except those that set a thought apart from the answer."""
         text: str = self.tokenizer.decode([token for token in ids if token not in self._unprinted])
         return text
 

@@ -3,16 +3,19 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import islice
+from typing import Any
 
 from pipelines.contract import Request, Result
 from pipelines.engines.chat.calls import Call, Completion, Decoder
 from pipelines.engines.chat.checkpoint import Checkpoint
-from pipelines.engines.chat.choices import Choices
-from pipelines.engines.chat.rich_inputs import read_rich_inputs
+from pipelines.engines.chat.turns import TurnDecoding
 from pipelines.settings import Task
 from prompt_utils.control_tokens import reveal
 from prompt_utils.dialogue import Dialogue, Exchange, Said, Turn
-from prompt_utils.errors import RowError
+from prompt_utils.errors import RowError, SettingsError
+
+# Qwen's vision models spell greedy decoding as sampling at a temperature or top-p below this.
+_AS_GOOD_AS_ZERO = 0.005
 
 
 @dataclass(slots=True)
@@ -20,7 +23,7 @@ class _Talk:
     request: Request
     exchange: Exchange
     result: Result
-    turns: int = 0
+    turns: list[Turn]
 
 
 class Session:
@@ -28,22 +31,24 @@ class Session:
 
     def __init__(self, checkpoint: Checkpoint, task: Task) -> None:
         assert task.ar is not None
+        ar = task.ar
         self._checkpoint = checkpoint
-        self._ar = ar = task.ar
         self.generation = checkpoint.generation_for(ar)
-        self._choices = Choices(ar.choices, checkpoint.tokenizer) if ar.choices else None
+        if task.needs_variety:
+            _require_variety(task, self.generation)
+        self._decoding = TurnDecoding(checkpoint, ar, self.generation.max_new_tokens)
         constrained = bool(ar.choices or ar.json_schema)
         self._dialogue = Dialogue(
-            checkpoint.chat, task.preset, task.system_prompt or ar.system_prompt, constrained
+            checkpoint.chat, task.preset, task.began, task.system_prompt or ar.system_prompt, constrained
         )
 
     def stream(self, requests: Iterable[Request], decoder: Decoder) -> Iterator[Result]:
         pending = iter(requests)
         talks: dict[Call, _Talk] = {}
 
-        def advance(talk: _Talk, said: Said | None) -> Iterator[Result]:
+        def advance(talk: _Talk, done: Completion | None) -> Iterator[Result]:
             try:
-                call = self._next_call(talk, said)
+                call = self._next_call(talk, done)
                 if call is None:
                     yield talk.result
                     return
@@ -64,13 +69,13 @@ class Session:
                 if done.error:
                     yield Result(talk.request.key, error=done.error)
                 else:
-                    yield from advance(talk, self._hear(done, talk.result))
+                    yield from advance(talk, done)
 
     def preview(self, request: Request) -> str:
         talk = self._start(request)
         turns = []
         said = None
-        while call := self._next_call(talk, said):
+        while call := self._next_turn(talk, said):
             name = self._checkpoint.tokenizer.decode
             stops = [f"{name([token])} ({token})" for token in sorted(call.stop_ids)] + [
                 *map(repr, call.stop)
@@ -85,10 +90,16 @@ class Session:
             exchange = self._dialogue.play_verbatim()
         else:
             exchange = self._dialogue.play(request.prompt, request.messages, len(request.images))
-        return _Talk(request, exchange, Result(request.key))
+        return _Talk(request, exchange, Result(request.key), [])
 
-    def _next_call(self, talk: _Talk, said: Said | None) -> Call | None:
+    def _next_call(self, talk: _Talk, done: Completion | None) -> Call | None:
         """None once the exchange is over, and `talk.result` is complete."""
+        if done and (again := self._decoding.retry(talk.turns[-1], done)):
+            return again
+        call = self._next_turn(talk, self._hear(talk, done) if done else None)
+        return self._decoding.watched(talk.turns[-1], call) if call else None
+
+    def _next_turn(self, talk: _Talk, said: Said | None) -> Call | None:
         try:
             turn = next(talk.exchange) if said is None else talk.exchange.send(said)
         except StopIteration as end:
@@ -98,43 +109,33 @@ class Session:
             result.warnings = reply.warnings
             return None
         # With one seed for both turns, the second would lean to the words of the first.
-        call = self._call(turn, talk.request, talk.request.seed ^ talk.turns)
-        talk.turns += 1
-        return call
+        seed = talk.request.seed ^ len(talk.turns)
+        talk.turns.append(turn)
+        return self._decoding.call(turn, talk.request, seed)
 
-    def _call(self, turn: Turn, request: Request, seed: int) -> Call:
-        checkpoint = self._checkpoint
-        ids = checkpoint.chat.encode(turn.text) if turn.text else []
-        call = Call(seed, self.generation.max_new_tokens, checkpoint.stop_ids, ids, turn.text, request.images)
-        read_rich_inputs(request.rich_inputs, call, checkpoint.text_config)
-        if request.images:
-            call.processor_kwargs = {
-                **self._ar.options.get("mm_processor_kwargs", {}),
-                **call.processor_kwargs,
-            }
-        if turn.last:
-            call.stop = tuple(self._ar.stop or ())
-            call.json_schema = self._ar.json_schema
-            if self._choices:
-                call.weigh, call.max_tokens = self._choices.ids, 1
-        if turn.stop_tag:
-            tag_ids = checkpoint.tokenizer.encode(turn.stop_tag, add_special_tokens=False)
-            if len(tag_ids) == 1:
-                call.stop_ids |= {*tag_ids}
-            else:
-                call.stop = (*call.stop, turn.stop_tag)
-        return call
-
-    def _hear(self, done: Completion, result: Result) -> Said:
+    def _hear(self, talk: _Talk, done: Completion) -> Said:
+        said, result = self._decoding.hear(talk.turns[-1], done), talk.result
         result.prompt_tokens = (result.prompt_tokens or 0) + done.prompt_tokens
         result.output_tokens = (result.output_tokens or 0) + len(done.ids)
-        if self._choices and done.call.weigh:
-            best, result.probabilities = self._choices.weigh(done.scores)
-            said = Said(best)
-        else:
-            ended = bool(done.ids) and done.ids[-1] in self._checkpoint.stop_ids
-            text = self._checkpoint.decode(done.ids[:-1] if ended else done.ids)
-            end = min((text.find(stop) for stop in done.call.stop if stop in text), default=None)
-            said = Said(text[:end], done.cut and end is None)
+        result.probabilities = said.probabilities
         result.finish_reason = "length" if said.cut else "stop"
         return said
+
+
+def _require_variety(task: Task, generation: Any) -> None:
+    assert task.ar is not None
+    otherwise = "For equal samples on purpose, set ar.temperature=0."
+    if task.ar.choices and not task.preset.sections:
+        raise SettingsError(
+            "ar.choices draws nothing at random, so a row's samples would all be equal. "
+            f"Set samples=1. {otherwise}"
+        )
+    mends = ["ar.temperature=0.7"] if generation.temperature < _AS_GOOD_AS_ZERO else []
+    mends += ["ar.top_k=50"] if generation.top_k == 1 else []
+    mends += ["ar.top_p=0.9"] if generation.top_p is not None and generation.top_p < _AS_GOOD_AS_ZERO else []
+    if mends:
+        example = " ".join(dict.fromkeys(["ar.temperature=0.7", *mends]))
+        raise SettingsError(
+            f"ar.model={task.ar.model} decodes greedily here, so a row's samples would all be equal. "
+            f"Make it sample, as with {example}, or set samples=1. {otherwise}"
+        )

@@ -49,14 +49,16 @@ class PackedModel:
         config = model.config.get_text_config(decoder=True)
         if model.config.is_encoder_decoder or config._attn_implementation != "sdpa":
             return None
-        config._attn_implementation_internal = _NAME
+        # Only the decoder's: a vision tower keeps its own attention.
+        part = next((name for name in model.config.sub_configs if getattr(model.config, name) is config), "")
+        model.set_attn_implementation({part: _NAME})
         try:
             return cls(model)
         except Exception as error:  # An architecture can object to packing in any way at all.
             if is_out_of_memory(error):
                 raise
             logger.info("%s runs through generate: %r", type(model).__name__, error)
-            config._attn_implementation_internal = "sdpa"
+            model.set_attn_implementation({part: "sdpa"})
             return None
 
     def new_store(self) -> KVStore:

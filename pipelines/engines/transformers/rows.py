@@ -11,6 +11,7 @@ import transformers
 
 from pipelines.engines.chat.calls import Call, Completion
 from pipelines.engines.sampling import Sampler, draw, seeded
+from pipelines.engines.transformers.rules import build_rules
 from prompt_utils.errors import SettingsError
 
 # Applied after top-k and top-p, in this order, unless they have their neutral value.
@@ -22,6 +23,8 @@ _WARPERS = (
 )
 # Ways of decoding that keep more than one reply per row, with the values that turn them off.
 _UNSUPPORTED = {"num_beams": 1, "guidance_scale": 1, "penalty_alpha": 0, "top_h": None, "dola_layers": None}
+# What `generate` takes where neither the checkpoint nor its caller sets a value.
+_DEFAULTS = {"top_k": 50, "top_p": 1.0, "repetition_penalty": 1.0}
 TOO_BIG = "out of memory: the row does not fit alone. Shorten it, or lower ar.max_tokens."
 NOT_FINITE = "the model's scores are not finite: try ar.dtype=bfloat16 or float32"
 
@@ -53,21 +56,11 @@ class Picker:
             if (value := getattr(config, name)) not in (None, neutral)
         ]
         self._penalty = config.repetition_penalty
-        # What is left in the config are the rules that need one row's history, such as banned n-grams.
-        config.do_sample, config.repetition_penalty = False, None
 
     def start(self, call: Call, prompt: list[int], budget: int, ids: list[int] | None = None) -> Row:
         """`ids` is what the decoder reads first, where that is not the prompt."""
         ids = list(prompt if ids is None else ids)
-        config = self._config
-        config.max_length = len(ids) + budget
-        config._eos_token_tensor = torch.tensor(sorted(call.stop_ids), device=self._device)
-        rules = self._model._get_logits_processor(
-            config,
-            input_ids_seq_length=len(ids),
-            encoder_input_ids=torch.tensor([prompt], device=self._device),
-            device=self._device,
-        )
+        rules = build_rules(self._model, self._config, prompt, len(ids), budget, call.stop_ids)
         seen = set(ids) if self._penalty != 1 else set()
         return Row(call, ids, len(ids), budget, len(prompt), seeded(call.seed, self._device), rules, seen)
 
@@ -75,10 +68,13 @@ class Picker:
         """Give each row its next token, and its `completion` if that was the last. Overwrites `logits`."""
         logits = logits.to(self._device, torch.float32).contiguous()
         peaks = logits.amax(-1).tolist()
-        scores = {
-            row: logits[at, list(row.call.weigh)].tolist() for at, row in enumerate(rows) if row.call.weigh
+        weighed = {
+            row: (int(logits[at].argmax()), logits[at].log_softmax(-1)[list(wanted)].tolist())
+            for at, row in enumerate(rows)
+            if (wanted := row.call.logprob_token_ids)
         }
-        for row, token, peak in zip(rows, self._pick(rows, logits).tolist(), peaks, strict=True):
+        for row, picked, peak in zip(rows, self._pick(rows, logits).tolist(), peaks, strict=True):
+            token, logprobs = weighed.get(row, (picked, []))
             if not math.isfinite(peak):
                 row.completion = Completion(row.call, error=NOT_FINITE)
                 continue
@@ -88,9 +84,7 @@ class Picker:
             stopped = token in row.call.stop_ids or _says_stop(row, decode)
             if stopped or len(row.ids) - row.start >= row.budget:
                 reply = row.ids[row.start :]
-                row.completion = Completion(
-                    row.call, reply, not stopped, row.prompt_tokens, scores.get(row, ())
-                )
+                row.completion = Completion(row.call, reply, not stopped, row.prompt_tokens, logprobs)
 
     def _pick(self, rows: Sequence[Row], logits: torch.Tensor) -> torch.Tensor:
         if self._penalty != 1:
@@ -103,7 +97,8 @@ class Picker:
         for at, row in enumerate(rows):
             if row.rules:
                 history = torch.tensor([row.ids], dtype=torch.long, device=self._device)
-                logits[at] = row.rules(history, logits[at : at + 1])[0]  # type: ignore[operator]
+                for rule in row.rules:
+                    logits[at] = rule(history, logits[at : at + 1])[0]
         if self._sampler.temperature == 0:
             return logits.argmax(-1)
         logits = self._sampler.narrow(logits)
@@ -130,7 +125,7 @@ def _complete(generation: Any, extra: Mapping[str, Any]) -> Any:
                 f"ar.options.sampling.{name} is not a field of transformers' GenerationConfig."
             )
         setattr(config, name, value)
-    for name, value in config._get_default_generation_params().items():
+    for name, value in _DEFAULTS.items():
         if getattr(config, name, None) is None:
             setattr(config, name, value)
     for name, off in _UNSUPPORTED.items():

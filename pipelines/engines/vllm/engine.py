@@ -16,6 +16,8 @@ from pipelines.contract import Request, Result
 from pipelines.engines.chat.calls import Call, Completion
 from pipelines.engines.chat.checkpoint import Checkpoint, room_for_reply
 from pipelines.engines.chat.session import Session
+from pipelines.engines.devices import weights_must_fit
+from pipelines.engines.vllm.weights import check_weights
 from pipelines.settings import Task
 from prompt_utils.errors import RowError, SettingsError
 
@@ -30,17 +32,31 @@ _SAMPLING = (
     "frequency_penalty",
 )
 _HUNYUAN_OCR = f"{__package__}.hunyuan_ocr:TransformersMultiModalForCausalLM"
-_MENDS = {"hunyuan_vl": {"model_class_overrides": {"HunYuanVLForConditionalGeneration": _HUNYUAN_OCR}}}
+_MAKE_ROOM = (
+    "Spread it over more cards with ar.devices, set ar.quantization=fp8, "
+    "raise +ar.options.gpu_memory_utilization, or choose a smaller checkpoint."
+)
 
 
 class VllmEngine:
     def __init__(self, task: Task) -> None:
         self._checkpoint = Checkpoint(task)
         _sampling(Session(self._checkpoint, task), task)  # Refuse bad settings before the slow start.
-        try:
-            self._llm = LLM(**_MENDS.get(self._checkpoint.config.model_type, {}) | engine_arguments(task))
-        except (TypeError, ValueError) as error:
-            raise SettingsError(f"vLLM refuses these settings: {' '.join(str(error).split())}") from error
+        assert task.ar is not None
+        needed = _needed_arguments(self._checkpoint) | check_weights(self._checkpoint, task.ar)
+        with weights_must_fit(f"ar.model={task.ar.model}", _MAKE_ROOM):
+            try:
+                self._llm = LLM(**needed | engine_arguments(task))
+            except (TypeError, ValueError) as error:
+                raise SettingsError(f"vLLM refuses these settings: {' '.join(str(error).split())}") from error
+            except RuntimeError as error:
+                if "initialization failed" not in str(error):
+                    raise
+                # Its engine is another process, which logs the reason and does not hand it over.
+                raise SettingsError(
+                    f"vLLM could not start ar.model={task.ar.model}, and logged the reason above. "
+                    f"If that is a lack of memory: {_MAKE_ROOM}"
+                ) from None
 
     def stream(self, requests: Iterable[Request], task: Task) -> Iterator[Result]:
         session = Session(self._checkpoint, task)
@@ -55,10 +71,21 @@ class VllmEngine:
             llm.llm_engine.engine_core.shutdown()
 
 
+def _needed_arguments(checkpoint: Checkpoint) -> dict[str, Any]:
+    if checkpoint.config.model_type == "hunyuan_vl":
+        return {"model_class_overrides": {"HunYuanVLForConditionalGeneration": _HUNYUAN_OCR}}
+    if checkpoint.tekken_file and not checkpoint.is_in_mistral_format:
+        # vLLM would take Mistral's own files, and expect a prompt whose images are already expanded.
+        return {"tokenizer_mode": "hf", "config_format": "hf", "load_format": "hf"}
+    return {}
+
+
 def engine_arguments(task: Task) -> dict[str, Any]:
     ar = task.ar
     assert ar is not None
-    options = {name: value for name, value in ar.options.items() if name != "sampling"}
+    options = {
+        name: value for name, value in ar.options.items() if name not in ("sampling", "unused_weights")
+    }
     arguments: dict[str, Any] = {
         "model": ar.model,
         "revision": ar.revision,
@@ -136,13 +163,16 @@ class _Decoder:
         return prompt
 
     def _params(self, call: Call, max_tokens: int) -> Any:
+        if call.logprob_token_ids:
+            return SamplingParams(
+                temperature=0, max_tokens=1, detokenize=False, logprob_token_ids=list(call.logprob_token_ids)
+            )
         ours = {
             "seed": call.seed,
             "max_tokens": max_tokens,
             "stop_token_ids": sorted(call.stop_ids),
             "stop": list(call.stop),
             "detokenize": bool(call.stop),  # Otherwise the reply is decoded once, when it is whole.
-            "logprob_token_ids": list(call.weigh) or None,
             "structured_outputs": StructuredOutputsParams(json=call.json_schema)
             if call.json_schema
             else None,
@@ -154,6 +184,6 @@ class _Decoder:
         (reply,) = output.outputs
         if reply.finish_reason not in ("stop", "length", "repetition"):
             return Completion(call, error=f"vLLM gave up on the row: {reply.finish_reason}")
-        scores = [reply.logprobs[0][token].logprob for token in call.weigh]
+        logprobs = [reply.logprobs[0][token].logprob for token in call.logprob_token_ids]
         prompt_tokens = len(output.prompt_token_ids if call.embeds is None else call.embeds)
-        return Completion(call, list(reply.token_ids), reply.finish_reason != "stop", prompt_tokens, scores)
+        return Completion(call, list(reply.token_ids), reply.finish_reason != "stop", prompt_tokens, logprobs)
