@@ -2,11 +2,15 @@
 
 import os
 import platform
+import runpy
 import subprocess
 import sys
+from functools import cache
 from glob import glob
-from importlib.metadata import version
 from importlib.util import find_spec
+from pathlib import Path
+
+from prompt_utils.errors import SettingsError
 
 VISIBLE_DEVICES = {
     "cuda": "CUDA_VISIBLE_DEVICES",
@@ -14,20 +18,18 @@ VISIBLE_DEVICES = {
     "npu": "ASCEND_RT_VISIBLE_DEVICES",
     "xpu": "ZE_AFFINITY_MASK",
 }
+_ASK_TORCH = """
+import torch
+found = torch.accelerator.current_accelerator(check_available=True)
+name = "cpu" if found is None else "rocm" if torch.version.hip else found.type
+print(name, torch.accelerator.device_count() if found else 0)
+"""
 
 
 def detect_platform() -> str:
-    build = version("torch").partition("+")[2]  # Such as cpu, cu130 or rocm7.0. PyPI's CUDA build has none.
-    present = {
-        "npu": find_spec("torch_npu") and glob("/dev/davinci[0-9]*"),
-        "rocm": build.startswith("rocm") and glob("/dev/kfd"),
-        "xpu": build == "xpu" and glob("/dev/dri/renderD*"),
-        "cuda": not build.startswith(("cpu", "rocm", "xpu")) and glob("/dev/nvidia[0-9]*") + glob("/dev/dxg"),
-    }
-    for name, found in present.items():
-        if found and os.environ.get(VISIBLE_DEVICES[name]) not in ("", "-1", "NoDevFiles"):
-            return name
-    return "mps" if (sys.platform, platform.machine()) == ("darwin", "arm64") else "cpu"
+    """The accelerator that a worker's torch can use, or else `cpu`."""
+    name, count = _ask_torch() if _may_have_accelerator() else ("cpu", 0)
+    return name if count and name in (*VISIBLE_DEVICES, "mps") else "cpu"
 
 
 def visible_devices(platform_name: str) -> list[str]:
@@ -36,9 +38,40 @@ def visible_devices(platform_name: str) -> list[str]:
         return []
     if listed := os.environ.get(VISIBLE_DEVICES[platform_name]):
         return [device.strip() for device in listed.split(",")]
-    count = "import torch; print(torch.accelerator.device_count())"
-    answer = subprocess.run([sys.executable, "-c", count], capture_output=True, text=True, check=True)
-    return [str(index) for index in range(int(answer.stdout.split()[-1]))]
+    return [str(index) for index in range(_ask_torch()[1])]
+
+
+def _may_have_accelerator() -> bool:
+    """Whether asking torch is worth its seconds. A device's file is only a hint: it may be another job's."""
+    if (sys.platform, platform.machine()) == ("darwin", "arm64"):
+        return True
+    torch = find_spec("torch")
+    build = runpy.run_path(str(Path(torch.origin).with_name("version.py"))) if torch and torch.origin else {}
+    # WSL2 shows every maker's graphics as /dev/dxg.
+    candidates = {
+        "cuda": (build.get("cuda"), ("/dev/nvidia[0-9]*", "/dev/nvgpu", "/dev/dxg")),
+        "rocm": (build.get("hip"), ("/dev/kfd", "/dev/dxg")),
+        "xpu": (build.get("xpu"), ("/dev/dri/renderD*", "/dev/dxg")),
+        "npu": (find_spec("torch_npu"), ("/dev/davinci[0-9]*",)),
+    }
+    return any(
+        is_built
+        and any(map(glob, files))
+        and os.environ.get(VISIBLE_DEVICES[name]) not in ("", "-1", "NoDevFiles")
+        for name, (is_built, files) in candidates.items()
+    )
+
+
+@cache
+def _ask_torch() -> tuple[str, int]:
+    """Its platform and number of devices. Its complaints, as of a driver that is too old, reach the user."""
+    answer = subprocess.run([sys.executable, "-P", "-c", _ASK_TORCH], stdout=subprocess.PIPE, text=True)
+    if answer.returncode:
+        raise SettingsError(
+            "torch failed while it looked for devices. Mend its installation, or set platform=cpu."
+        )
+    name, count = answer.stdout.split()[-2:]
+    return name, int(count)
 
 
 def usable_cores() -> list[int]:
