@@ -38,7 +38,7 @@ class Projection:
     def __call__(self, x: Tensor, ends: Tensor, order: Tensor | None = None) -> Tensor:
         """Project `x[order]`, where expert `i` takes the rows from `ends[i - 1]` to `ends[i]`."""
         rows = x if order is None else x.index_select(0, order)
-        if x.is_cuda:
+        if x.is_cuda and _is_aligned(self.weight):
             return F.grouped_mm(rows, self.weight.mT, offs=ends)
         return torch.cat([linear(group, self.weight[expert]) for expert, group in _by_expert(rows, ends)])
 
@@ -50,7 +50,11 @@ class Fp8Projection:
         values, scales = zip(*map(quantize, plain.weight), strict=True)
         self.weight, self.scales = torch.stack(values), torch.stack(scales)
         self.quantize = fuse(quantize, compiled)
-        self.has_kernel = plain.weight.dtype == torch.bfloat16 and _is_hopper(plain.weight.device)
+        self.has_kernel = (
+            plain.weight.dtype == torch.bfloat16
+            and _is_hopper(self.weight.device)
+            and _is_aligned(self.weight)
+        )
 
     def __call__(self, x: Tensor, ends: Tensor, order: Tensor | None = None) -> Tensor:
         rows, scales = self.quantize(x)  # Before `order` repeats each token for each of its experts.
@@ -70,6 +74,11 @@ class Fp8Projection:
             for expert, group in _by_expert(rows.to(dtype), ends)
         ]
         return torch.cat(products).mul_(scales[:, None]).to(x.dtype)
+
+
+def _is_aligned(weight: Tensor) -> bool:
+    """Grouped products take only sides that are multiples of 16 bytes, as those of every release are."""
+    return all(side * weight.itemsize % 16 == 0 for side in weight.shape[1:])
 
 
 def _is_hopper(device: torch.device) -> bool:

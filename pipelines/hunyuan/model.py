@@ -1,5 +1,6 @@
 """The whole model. Only the decoder loads at once: the other parts load when a task first needs them."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -65,6 +66,12 @@ class Model:
 
         return Vision(self._weights, self.config)
 
+    def load_parts(self, draws: bool, takes_images: bool) -> None:
+        """Load now what a task will need, so that a lack of memory is not blamed on its first row."""
+        parts = ["image_head", "vae_decoder"] * draws + ["image_head", "vae_encoder", "vision"] * takes_images
+        for part in parts:
+            getattr(self, part)
+
     def features(self, original: Image, fitted: Image) -> Features:
         patches = self.vision.patches(to_bytes(original))
         moments = self.vae_encoder(to_bytes(fitted).to(self.device) / 127.5 - 1)
@@ -81,4 +88,14 @@ class Model:
         """Drawn in bfloat16 whatever the dtype, so that a seed means what it does in the reference."""
         width, height = (side // self.config.vae["ffactor_spatial"] for side in size)
         shape = (self.config.vae["latent_channels"], height, width)
+        if generator.device.type == "cpu":
+            return _cpu_noise(math.prod(shape), generator).view(shape).to(self.device)
         return torch.randn(shape, generator=generator, device=self.device, dtype=torch.bfloat16)
+
+
+def _cpu_noise(count: int, generator: torch.Generator) -> Tensor:
+    """What torch 2.13 draws in bfloat16, and 2.11 does not: float32 in blocks of 16, the last overlapping."""
+    noise = torch.randn(count - count % 16, generator=generator)
+    if count % 16:
+        noise = torch.cat([noise[: count - 16], torch.randn(16, generator=generator)])
+    return noise.bfloat16()

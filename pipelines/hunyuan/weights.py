@@ -4,11 +4,13 @@ import json
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from pipelines.engines.weights import unwrapped
 from prompt_utils.errors import SettingsError
 
 INDEX_FILE = "model.safetensors.index.json"
@@ -36,12 +38,19 @@ class Weights:
         return self.source(self.prefix + name, shape, self.device).to(self.device, self.dtype, copy=True)
 
 
+class StoredTensor(NamedTuple):
+    file: Path
+    key: str
+    shape: tuple[int, ...]
+    dtype: str
+
+
 class SafetensorsFolder:
-    """A checkpoint's weight files, whether one or many."""
+    """A checkpoint's weight files, whether one or many. Names are those without a trainer's wrappers."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self.files: dict[str, Path] = {}
+        self.stored: dict[str, StoredTensor] = {}
         files = set(folder.glob("*.safetensors"))
         if (folder / INDEX_FILE).is_file():  # It tells this release's shards from leftovers.
             files = {
@@ -50,23 +59,25 @@ class SafetensorsFolder:
             }
         for file in sorted(files):
             try:
-                with safe_open(file, "pt") as tensors:
-                    self.files |= dict.fromkeys(tensors.keys(), file)
+                self._read_header(file)
             except (SafetensorError, OSError) as error:
                 raise SettingsError(f"{file} cannot be read ({error}). Download it again.") from error
 
+    @property
+    def is_quantized(self) -> bool:
+        return any(tensor.dtype not in ("F64", "F32", "F16", "BF16") for tensor in self.stored.values())
+
     def __call__(self, name: str, shape: tuple[int, ...], device: torch.device) -> Tensor:
-        if name not in self.files:
-            raise SettingsError(f"{self.folder} has no tensor {name}. Check that its download is complete.")
-        with safe_open(self.files[name], "pt") as tensors:
-            tensor: Tensor = tensors.get_tensor(name)
-        if tensor.shape != shape:
-            raise SettingsError(
-                f"{name} in {self.folder} has shape {tuple(tensor.shape)}, but config.json implies {shape}. "
-                "Use the weights and config.json of one release."
-            )
-        if tensor.itemsize < 2:
-            raise SettingsError(
-                f"{name} in {self.folder} is quantized. Use the original weights, with quantization=fp8."
-            )
+        with safe_open(self.stored[name].file, "pt") as tensors:
+            tensor: Tensor = tensors.get_tensor(self.stored[name].key)
         return tensor
+
+    def _read_header(self, file: Path) -> None:
+        with safe_open(file, "pt") as tensors:
+            for key in tensors.offset_keys():
+                name, header = unwrapped(key), tensors.get_slice(key)
+                if other := self.stored.get(name):
+                    raise SettingsError(
+                        f"{name} is in both {other.file} and {file}. Keep one set of weights."
+                    )
+                self.stored[name] = StoredTensor(file, key, tuple(header.get_shape()), header.get_dtype())

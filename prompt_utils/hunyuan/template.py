@@ -9,7 +9,7 @@ from typing import Any
 
 from prompt_utils.errors import RowError, SettingsError
 from prompt_utils.hunyuan.buckets import Buckets
-from prompt_utils.hunyuan.system_prompts import find_system_prompt
+from prompt_utils.hunyuan.system_prompts import find_system_prompt, system_prompt_name
 from prompt_utils.hunyuan.vocabulary import GROUNDING, SECTION_TAGS, Vocabulary
 from prompt_utils.presets import Preset
 from prompt_utils.replies import Reply, Spelling, parse_reply
@@ -61,7 +61,7 @@ class Template:
         self.vocabulary = Vocabulary(checkpoint / "tokenizer.json")
         self.buckets = Buckets(self.config.get("image_base_size", 1024), len(self.vocabulary.ratio_ids))
         self.instruct = self.defaults.get("sequence_template") == "instruct" and preset.bot_task != "vanilla"
-        if system_prompt is None and (name := self._system_prompt_name()):
+        if system_prompt is None and (name := system_prompt_name(self.defaults, preset)):
             system_prompt = find_system_prompt(name, checkpoint)
         self.system_prompt = (system_prompt or "").strip()
         self._system = self._system_turn(self.vocabulary.encode(self.system_prompt, keep=SECTION_TAGS))
@@ -160,14 +160,6 @@ class Template:
         width, height = self.buckets.sizes[ratio]
         head = ("<boi>", f"<img_size_{self.buckets.base}>", f"<img_ratio_{ratio}>", "<timestep>")
         return _IMAGE_STARTS + self._tags(*head, *after_timestep, *["<img>"] * (width // 16 * (height // 16)))
-
-    def _system_prompt_name(self) -> str | None:
-        task = (self.preset.modality, self.preset.bot_task)
-        if self.defaults.get("use_system_prompt") in (None, "None"):  # The base checkpoint knows none.
-            return None
-        if self.preset.bot_task == "vanilla":
-            return "en_vanilla" if self.preset.modality == "text2img" else None
-        return "en_think_recaption" if task == ("text2img", "think_recaption") else "en_unified"
 
     def _system_turn(self, ids: Sequence[int]) -> Tokens:
         return _kept(ids) + self._label("\n\n") if ids else Tokens()

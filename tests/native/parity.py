@@ -1,6 +1,7 @@
 """The parity cases as tasks and requests, and a way to watch what the model computes for them."""
 
 import json
+import os
 from collections import defaultdict
 from functools import cache
 from pathlib import Path
@@ -14,6 +15,7 @@ from pipelines.settings import ArSettings, DitSettings, Task
 from prompt_utils.presets import find_preset
 from prompt_utils.replies import Spelling, parse_reply
 
+PLATFORM = os.environ.get("GENBATCH_TEST_PLATFORM", "cpu")
 DATA = Path(__file__).parents[1] / "data/hunyuan_parity"
 CHECKPOINT = DATA / "checkpoint"
 INDEX = json.loads((DATA / "cases.json").read_bytes())
@@ -43,6 +45,7 @@ def task(modality, bot_task="auto", *, ar=None, dit=None, system_prompt=SYSTEM_P
         ar=None if ar is None else ArSettings(**shared | ar),
         dit=None if dit is None else DitSettings(**shared | dit),
         system_prompt=system_prompt,
+        platform=PLATFORM,
         window=window,
     )
 

@@ -10,13 +10,15 @@ from safetensors.torch import load_file, save_file
 
 from benchmarks.hunyuan_gpu import random_tensor
 from pipelines.contract import Overrides, Request
+from pipelines.engines import omni
 from pipelines.engines.native import KIND
 from pipelines.engines.native.engine import NativeEngine
 from pipelines.hunyuan.pixels import to_image
 from prompt_utils.errors import SettingsError
-from prompt_utils.hunyuan import Template
+from prompt_utils.hunyuan import Template, Vocabulary
 from tests.native.parity import CHECKPOINT, levels_apart, open_image, task, variant
 from tests.native.plain import Plain
+from tests.native.support import SMALL, by_key, foxes
 
 
 def other_config():
@@ -87,9 +89,7 @@ def test_it_draws_what_plain_arithmetic_does_with_its_own_defaults(other):
     job = task("text2img", dit={"size": "160x96"}, model=str(folder))
     template = Template(folder, job.preset, job.system_prompt)
     tokens = template.conversation("A fox.") + template.image_ending(12)
-    latents = torch.randn(
-        1, 4, 6, 10, generator=torch.Generator().manual_seed(7), dtype=torch.bfloat16
-    ).float()
+    latents = torch.randn(1, 4, 6, 10, generator=torch.Generator().manual_seed(7)).bfloat16().float()
     for sigma, following in ((1, 2 / 3), (2 / 3, 0)):
         positive, negative = (
             plain.velocity(ids, latents, 1000 * sigma) for ids in (tokens.ids, tokens.negative_ids)
@@ -120,8 +120,9 @@ def test_it_edits_and_gives_the_input_s_shape_back(other):
     ("config", "message"),
     [
         ({"use_mla": True}, "use_mla=True.*omni engine"),
-        ({"moe_intermediate_size": 48}, r"has shape \(80, 96\), but config.json implies \(96, 96\)"),
-        ({"num_experts": 9}, "has shape"),
+        ({"moe_intermediate_size": 48}, "of another shape: model.layers.0.mlp.experts.0.down_proj"),
+        ({"num_experts": 9}, "missing: model.layers.0.mlp.experts.8"),
+        ({"num_hidden_layers": 2}, "left over: model.layers.2"),
         ({"vit_aligner": {}}, "lacks 'depth'"),
     ],
 )
@@ -140,9 +141,76 @@ def test_damaged_weights_are_refused(damage, tmp_path):
     elif damage == "quantized":
         save_file({name: tensor.to(torch.float8_e4m3fn) for name, tensor in weights.items()}, file)
     with pytest.raises(
-        SettingsError, match={"missing": "no tensor", "cut": "cannot be read"}.get(damage, damage)
+        SettingsError, match={"missing": "missing: final_layer", "cut": "cannot be read"}.get(damage, damage)
     ):
         KIND.load(task("text2text", ar={}, model=str(tmp_path)))
+
+
+def saved_with(folder, change):
+    """The parity checkpoint, with the weights that `change` returns."""
+    file = variant(folder) / "model.safetensors"
+    weights = {name: tensor.clone() for name, tensor in change(load_file(file)).items()}
+    file.unlink()
+    save_file(weights, file)
+    return str(folder)
+
+
+EXPERT = "model.layers.1.mlp.experts.3.down_proj.weight"
+LORA = "model.layers.0.self_attn.o_proj.lora_A.weight"
+
+
+@pytest.mark.parametrize("kind", [KIND, omni.KIND], ids=["native", "omni"])
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda weights: {name: weights[name] for name in weights.keys() - {EXPERT}}, f"missing: {EXPERT}"),
+        (lambda weights: weights | {LORA: torch.ones(1)}, f"left over: {LORA}"),
+        (lambda weights: weights | {f"module.{EXPERT}": torch.ones(1)}, f"{EXPERT} is in both"),
+    ],
+    ids=["missing", "left over", "twice"],
+)
+def test_weights_that_are_missing_or_left_over_stop_either_engine(kind, change, message, tmp_path):
+    with pytest.raises(SettingsError, match=message):
+        kind.load(task("text2text", ar={}, model=saved_with(tmp_path, change)))
+
+
+def test_wrappers_the_released_vision_head_and_weights_declared_unused_change_nothing(engine, tmp_path):
+    def trained(weights):
+        weights |= {"value_head.weight": torch.ones(1), "vision_model.head.probe": torch.ones(1)}
+        return {f"module._orig_mod.{name}": tensor for name, tensor in weights.items()}
+
+    options = {"unused_weights": ["value_head."]}
+    job = task("text2text", ar={"max_tokens": 4}, model=saved_with(tmp_path, trained), options=options)
+    KIND.check(job)
+    assert list(KIND.load(job).stream(foxes(1), job)) == list(engine.stream(foxes(1), job))
+
+
+def test_a_picture_that_holds_nan_fails_alone(engine, tmp_path, latents_as_pixels):
+    def spoiled(weights):
+        weights["model.wte.weight"][Vocabulary(CHECKPOINT / "tokenizer.json").encode("~")] = torch.nan
+        return weights
+
+    job, requests = task("text2img", dit=SMALL, model=saved_with(tmp_path, spoiled)), foxes(2)
+    requests[0].prompt = "~"
+    failed, drawn = by_key(KIND.load(job).stream(requests, job))
+    assert failed.error.startswith("image overflowed") and not failed.image
+    assert levels_apart(drawn.image, next(engine.stream(requests[1:], job)).image) <= 1
+
+
+@pytest.mark.parametrize("part", ["model.layers.2", "vae.decoder", "vision_model"])
+def test_any_part_that_does_not_fit_stops_the_job_with_advice(part):
+    def source(name, shape, device):
+        return torch.empty(2**50) if name.startswith(part) else random_tensor(name, shape, device)
+
+    job = task("img2img", dit=SMALL)
+    with pytest.raises(SettingsError, match=r"does not fit in memory.*dit\.quantization=fp8"):
+        list(NativeEngine(job, source).stream(foxes(1), job))
+
+
+def test_weights_beyond_main_memory_are_refused_before_any_is_read(tmp_path):
+    job = task("text2text", ar={}, model=str(variant(tmp_path, {"vocab_size": 2**40})))
+    with pytest.raises(SettingsError, match=r"does not fit in memory.*ar\.dtype=bfloat16"):
+        NativeEngine(job, lambda *_: pytest.fail("It read a weight."))
 
 
 def test_the_system_prompt_is_read_without_running_the_checkpoint_s_code(engine, tmp_path):

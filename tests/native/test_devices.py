@@ -1,4 +1,4 @@
-"""What a CPU can show of FP8, half precision and several devices."""
+"""FP8, half precision and several devices, as far as the platform under test can show them."""
 
 import json
 from dataclasses import replace
@@ -16,14 +16,17 @@ from pipelines.hunyuan.config import Config
 from pipelines.hunyuan.denoise import Canvas, denoise
 from pipelines.hunyuan.model import Model
 from pipelines.hunyuan.ops import linear
+from pipelines.hunyuan.pixels import to_bytes, to_image
 from pipelines.hunyuan.prompt import Prompt, prefill
 from pipelines.hunyuan.relay import relay
 from pipelines.hunyuan.slots import Slots
-from pipelines.hunyuan.weights import Weights
+from pipelines.hunyuan.vae import VaeDecoder, VaeEncoder
+from pipelines.hunyuan.weights import SafetensorsFolder, Weights
 from prompt_utils.errors import SettingsError
 from tests.native.parity import (
     CASES,
     CHECKPOINT,
+    INDEX,
     levels_apart,
     open_image,
     request_of,
@@ -35,9 +38,15 @@ from tests.native.parity import (
 CPU = torch.device("cpu")
 
 
+def on_three_devices(job):
+    """A CPU plays them where there are fewer."""
+    return job if torch.accelerator.device_count() >= 3 else replace(job, platform="cpu")
+
+
+@pytest.mark.usefixtures("reference_numbers")
 def test_layers_spread_over_devices_give_the_same_results():
     case = CASES["t2i_think_recaption_auto"]
-    job = task_of(case, devices=[0, 1, 2])
+    job = on_three_devices(task_of(case, devices=[0, 1, 2]))
     job.dit.batch_size = 1
     engine = KIND.load(job)
     assert [len(stage) for stage in engine.model.decoder.stages] == [1, 1, 1]
@@ -50,7 +59,7 @@ def test_layers_spread_over_devices_give_the_same_results():
 
 def test_more_devices_than_layers_are_refused():
     with pytest.raises(SettingsError, match="3 layers"):
-        KIND.load(task("text2text", ar={}, devices=[0, 1, 2, 3]))
+        KIND.load(replace(task("text2text", ar={}, devices=[0, 1, 2, 3]), platform="cpu"))
 
 
 def test_the_relay_keeps_every_device_busy_and_queues_copies_before_work():
@@ -112,10 +121,11 @@ def test_the_portable_expert_products_equal_pytorch_s_kernels():
 
     coarse = experts.Fp8Projection(plain, compiled=False)
     rows, scales = experts.quantize(x[order])
+    one = torch.ones(())  # In torch 2.11, the CPU's kernel takes only one scale for each side.
     scaled = [
-        torch._scaled_mm(
-            rows[span], coarse.weight[i].T, scales[span, None], coarse.scales[i, None], out_dtype=x.dtype
-        )
+        torch._scaled_mm(rows[span], coarse.weight[i].T, one, one, out_dtype=x.dtype)
+        * scales[span, None]
+        * coarse.scales[i]
         for i, span in ((0, slice(0, 3)), (2, slice(3, 5)))
     ]
     torch.testing.assert_close(coarse(x, ends, order), torch.cat(scaled))
@@ -135,9 +145,9 @@ def first_velocity(engine):
         model.decoder, [Prompt(tuple(stage["input_ids"][: stage["timestep_position"]]))], [Cache()]
     )
     noise = tensors()["t2i_square.image.noise"]
-    canvas = Canvas(model.image_head, prefixes, noise, 1, 1.0, 3.0)
+    canvas = Canvas(model.image_head, prefixes, noise.to(model.device), 1, 1.0, 3.0)
     list(relay([denoise(model.decoder, [canvas])], model.decoder.devices))
-    return noise - canvas.latents
+    return noise - canvas.latents.cpu()
 
 
 @pytest.mark.parametrize(
@@ -156,6 +166,35 @@ def test_lower_precision_stays_close_to_the_reference(dtype, quantization, least
     assert least < (first_velocity(engine) - expected).norm() / expected.norm() < most
     (result,) = engine.stream([Request((0, 0), 0, "A fox.")], job)
     assert result.output_tokens == 3
+
+
+@pytest.mark.parametrize(("dtype", "most"), [("bfloat16", 0.05), ("float16", 0.02)])
+def test_half_precision_products_that_are_not_widened_stay_close_too(dtype, most, gpu_routes):
+    engine = KIND.load(task("text2img", dit={}, dtype=dtype))
+    expected = tensors()["t2i_square.image.velocity0_positive"]
+    assert (first_velocity(engine) - expected).norm() / expected.norm() < most
+
+
+@pytest.mark.slow
+@torch.inference_mode()
+def test_the_vae_in_a_gpu_s_float16_stays_close_to_the_reference(engine):
+    model, case = engine.model, CASES["t2i_square"]
+    weights = Weights(SafetensorsFolder(CHECKPOINT), model.device, torch.float16) / "vae"
+    latents = tensors()["t2i_square.image.final_latents"].to(model.device)
+    image = to_image(VaeDecoder(weights / "decoder", model.config.vae)(latents))
+    assert levels_apart(image, open_image(case["image_stage"]["png"])) <= 3
+    pixels = to_bytes(open_image(INDEX["preprocessed"]["input_a"]["vae_png"])).to(model.device) / 127.5 - 1
+    mean, _ = VaeEncoder(weights / "encoder", model.config.vae)(pixels)
+    torch.testing.assert_close(mean.cpu(), tensors()["input_a.vae_mean"], atol=0.03, rtol=0)
+
+
+def test_sides_that_the_grouped_kernels_refuse_go_expert_by_expert(gpu_routes, monkeypatch):
+    monkeypatch.setattr(experts, "_is_hopper", lambda device: True)
+    weights = Weights(lambda _, shape, __: torch.ones(shape), CPU, torch.bfloat16)
+    plain = experts.Projection(weights, "up", experts=2, inputs=12, outputs=16)
+    x, ends = torch.ones(3, 12).bfloat16(), torch.tensor([1, 3], dtype=torch.int32)
+    for projection in (plain, experts.Fp8Projection(plain, compiled=False)):
+        torch.testing.assert_close(projection(x, ends), torch.full((3, 16), 12).bfloat16())
 
 
 @pytest.mark.slow

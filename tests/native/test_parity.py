@@ -6,6 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.nn.attention import bias
 
 from pipelines.engines.native import KIND
 from pipelines.engines.native.script import Script
@@ -32,7 +33,7 @@ from tests.native.parity import (
     thought_in,
 )
 
-pytestmark = pytest.mark.usefixtures("remembering_vae")
+pytestmark = pytest.mark.usefixtures("remembering_vae", "reference_numbers")
 
 TIGHT, LOOSE = 1e-4, 5e-4
 OWN_CHECKPOINT = ("t2i_pretrain_template", "t2i_distilled")
@@ -41,13 +42,13 @@ CHAINS = [name for name, case in CASES.items() if "text_stage" in case and "imag
 
 def assert_matches(actual, name, tolerance):
     torch.testing.assert_close(
-        actual, tensors()[name], atol=tolerance, rtol=0, msg=lambda text: f"{name}: {text}"
+        actual.cpu(), tensors()[name], atol=tolerance, rtol=0, msg=lambda text: f"{name}: {text}"
     )
 
 
 def assert_one_matches(candidates, name, tolerance):
     expected = tensors()[name]
-    alike = [candidate for candidate in candidates if candidate.shape == expected.shape]
+    alike = [candidate.cpu() for candidate in candidates if candidate.shape == expected.shape]
     assert_matches(min(alike, key=lambda candidate: (candidate - expected).abs().max()), name, tolerance)
 
 
@@ -138,6 +139,12 @@ def test_each_case_alone(name, engine, own_engines, watch):
     case = CASES[name]
     (result,) = own_engines.get(name, engine).stream([request_of(case)], task_of(case))
     check(case, result, watch)
+
+
+def test_a_gpu_s_grouped_products_and_causal_attention(engine, watch, gpu_routes, monkeypatch):
+    kernels = Watch(monkeypatch, grouped=(F, "grouped_mm"), causal=(bias, "causal_lower_right"))
+    check_together(CHAINS, task_of(CASES[CHAINS[-1]]), engine, watch)
+    assert kernels.calls.keys() == {"grouped", "causal"}
 
 
 def as_conversation(case):
@@ -259,7 +266,7 @@ def test_image_stages_with_no_cache_shared_at_all(engine):
             branches = [ids for ids in ("input_ids", "negative_ids") if ids in stage]
             prompts = [prompt_of(case, stage, model, ids, stage["timestep_position"]) for ids in branches]
             prefixes, _ = prefill(model.decoder, prompts, [Cache()] * len(prompts))
-            noise = tensors()[f"{name}.image.noise"]
+            noise = tensors()[f"{name}.image.noise"].to(model.device)
             canvases[name] = Canvas(
                 model.image_head, prefixes, noise, case["steps"], case["guidance_scale"], 3.0
             )
@@ -292,7 +299,7 @@ def test_each_layer_matches(engine, monkeypatch):
     for output, expected in zip(
         watch.outputs("layer"), tensors()["text2text.text.layer_outputs"], strict=True
     ):
-        torch.testing.assert_close(output, expected[-len(output) :], atol=TIGHT, rtol=0)
+        torch.testing.assert_close(output.cpu(), expected[-len(output) :], atol=TIGHT, rtol=0)
 
 
 @pytest.mark.parametrize("name", [name for name, case in CASES.items() if case["kind"] == "image"])

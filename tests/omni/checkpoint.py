@@ -7,7 +7,7 @@ hard-codes. Usage: python -m tests.omni.checkpoint FOLDER [hidden=512 layers=8 .
 import json
 import sys
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import chain, pairwise, product
 from pathlib import Path
 
 import torch
@@ -45,6 +45,7 @@ class Sizes:
     base_size: int = 256  # At 128, only the even ratio buckets are whole numbers of tokens.
     ratio: int = 12  # The bucket that the model always chooses.
     distilled: int = 0
+    merges: int = 0  # Whether a rewrite's last two letters, which are written apart, tokenise as one.
 
 
 def build(folder: Path, sizes: Sizes) -> Path:
@@ -67,6 +68,7 @@ def build(folder: Path, sizes: Sizes) -> Path:
     generator = torch.Generator().manual_seed(0)
     weights = {name: _random(name, shape, generator) for name, shape in _shapes(sizes).items()}
     _plant_script(weights, ids, sizes)
+    weights["model.wte.weight"][ids["<img_ratio_0>"]] = torch.nan  # So the widest pictures overflow.
     borrowed = load_file(PARITY / "model.safetensors")
     weights |= {
         name: tensor for name, tensor in borrowed.items() if name.startswith(("vae.", "vision_model."))
@@ -82,7 +84,10 @@ def _read(name):
 def _tokenizer(sizes):
     tokenizer = _read("tokenizer.json")
     unused = range(FIRST_SPECIAL_ID, FIRST_SPECIAL_ID + ID_OFFSET)
-    tokenizer["model"]["vocab"] |= {f"unused{id}": id for id in unused}
+    merges = list(product("QRST", "UVWX")) if sizes.merges else []
+    names = chain(map("".join, merges), (f"unused{id}" for id in unused))
+    tokenizer["model"]["vocab"] |= dict(zip(names, unused, strict=False))
+    tokenizer["model"]["merges"] += merges
     special = tokenizer["added_tokens"]
     for token in special:
         token["id"] += ID_OFFSET

@@ -1,17 +1,21 @@
 """What is decided without vllm-omni: refusals, the deploy file, and what each request asks for."""
 
+from dataclasses import replace
+
 import pytest
 import yaml
 from PIL import Image
 
-from pipelines.contract import Overrides, Request, Result, Thought
-from pipelines.engines.omni import KIND, deployment
-from pipelines.engines.omni.engine import judge_handover
+from pipelines.contract import Overrides, Request, Thought
+from pipelines.engines import engine_kind
+from pipelines.engines.omni import KIND, deployment, handover
 from pipelines.engines.omni.inputs import Inputs
 from pipelines.topology import steps_of
 from prompt_utils.errors import RowError, SettingsError
 from prompt_utils.hunyuan import Template
 from prompt_utils.presets import find_preset
+from tests.native.parity import variant
+from tests.omni.checkpoint import SYSTEM_PROMPTS
 from tests.omni.tasks import PARITY, task_for
 
 FIXED = "dit.size=256x256"
@@ -58,6 +62,8 @@ def test_stages_are_joined_only_where_the_chosen_size_is_drawn(overrides, passes
         (["+dit.options.cfg_parallel_size=3"], "asks for 3 devices"),
         (["+ar.options.connector=rdma"], "needs a name"),
         (["+ar.options.stage_init_timeout=soon"], "seconds"),
+        (["+dit.options.worker_extension_cls=my.Class"], "the engine's own"),
+        (["+dit.options.unused_weights=value_head"], "must list prefixes"),
     ],
 )
 def test_a_setting_that_cannot_be_honoured_is_refused(overrides, message):
@@ -174,19 +180,70 @@ def test_a_row_that_the_engine_would_misread_fails(overrides, fields, message):
         inputs_for(*overrides).prompt(request(**fields))
 
 
-def handed_over(reply, spelled_out="", **fields):
-    """The warnings for a reply, of which `spelled_out` was generated letter by letter."""
+@pytest.mark.parametrize(
+    ("pieces", "redrawn_from"),
+    [
+        (["A", "</think>", "<recaption>", "B", "</recaption>"], None),
+        (["\nA\n", "</think>", "<recaption>", "B ", "</recaption>", "<answer>", "<boi>"], None),
+        (["A", "</think>"], None),
+        ([*"in the rain", "</think>", "<recaption>", "B", "</recaption>"], ("in the rain", "B")),
+        (["A", "</think>", "<recaption>", "B"], ("A", "B")),
+        (["A", "</think>", "<recaption>", "B", "<|endoftext|>"], ("A", "B")),
+        (["A", *"</think>"], ("A", None)),
+        (["A"], ("A", None)),
+        (["A", *"<img>", "</think>"], (None, None)),
+        (["A", "<img>", "</think>"], (None, None)),
+    ],
+)
+def test_kv_is_handed_over_only_where_the_image_stage_rebuilds_the_same_tokens(pieces, redrawn_from):
+    """The others get what a `dit` run would make of the stored thought."""
     template = Template(PARITY, find_preset("img2img", "think_recaption"), "")
-    written = [*spelled_out.encode(), *template.vocabulary.encode_all(reply)]
-    result = Result((0, 0), reply=spelled_out + reply, recaption=template.parse(reply, cut=False).recaption)
-    judge_handover(result, template, request(**fields), written)
-    return [warning.partition(":")[0] for warning in result.warnings]
+    written = [id for piece in pieces for id in template.vocabulary.encode_all(piece)]
+    expected = {}
+    if redrawn_from:
+        stored = inputs_for("topology=dit").prompt(request(thought=Thought(*redrawn_from)))
+        expected = stored["extra"] | {handover.RECOMPUTE: True}
+    assert handover.decide(template, "".join(pieces), written) == expected
 
 
-def test_a_handover_that_upstream_gets_wrong_is_never_silent():
-    whole = "A</think><recaption>B</recaption>"
-    assert handed_over(whole) == []
-    assert handed_over(whole, spelled_out="the thing in the rain") == ["reused KV misaligned"]
-    assert handed_over("A</think><recaption>B") == ["rewrite not drawn"]
-    with pytest.raises(RowError, match="reasoning never closed"):
-        handed_over("A", images=[Image.new("RGB", (8, 8))])
+def test_devices_beyond_the_visible_ones_are_refused():
+    task = task_for(FIXED)
+    rendered = deployment.render(task, 128)
+    deployment.require_devices(task, rendered, "cuda", 8)
+    with pytest.raises(SettingsError, match=r"dit.devices=\[4, 5, 6, 7\], but this worker sees 4"):
+        deployment.require_devices(task, rendered, "cuda", 4)
+    own = rendered | {"platforms": {"npu": {"stages": [{"stage_id": 0, "runtime": {"devices": "7,8"}}]}}}
+    deployment.require_devices(task, own, "cuda", 8)
+    with pytest.raises(SettingsError, match=r"deploy_config gives the ar stage \[7, 8\]"):
+        deployment.require_devices(replace(task, deploy_config="own.yaml"), own, "npu", 8)
+
+
+def test_only_a_deployment_that_spans_nodes_may_use_the_network():
+    assert deployment.is_one_node(deployment.render(task_for(FIXED), 128))
+    spanning = task_for(FIXED, "ar.options.distributed_executor_backend=ray")
+    assert not deployment.is_one_node(deployment.render(spanning, 128))
+
+
+@pytest.mark.parametrize("engine", ["omni", "native"])
+def test_samples_that_would_all_be_equal_are_refused(engine, tmp_path):
+    greedy = variant(tmp_path, generation={"do_sample": False})
+
+    def preview(*overrides, folder):
+        task = task_for(
+            "modality=text2text", f"ar.engine={engine}", "ar.system_prompt=", *overrides, folder=folder
+        )
+        return engine_kind(engine).preview(replace(task, needs_variety=True), request())
+
+    assert preview(folder=PARITY) and preview("ar.temperature=0.7", folder=greedy)
+    for overrides, folder in (((), greedy), (("ar.top_k=1",), PARITY)):
+        with pytest.raises(SettingsError, match=r"ar\.temperature"):
+            preview(*overrides, folder=folder)
+
+
+@pytest.mark.parametrize("engine", ["omni", "native"])
+def test_the_default_job_takes_the_checkpoints_system_prompt(engine, tmp_path):
+    (variant(tmp_path) / "system_prompt.py").write_text(SYSTEM_PROMPTS)
+    task = task_for(f"ar.engine={engine}", f"dit.engine={engine}", folder=tmp_path)
+    assert task.preset.bot_task == "think_recaption"
+    for step in steps_of(task):
+        assert step.kind.preview(step.task, request()).startswith("<|startoftext|>Look, ")

@@ -137,18 +137,33 @@ def test_a_fourth_image_fails_the_row(checkpoint):
         template.text_prompt("Blend.", [template.placeholder()] * 4)
 
 
-def test_system_prompts_are_read_without_running_the_checkpoints_code(checkpoint):
-    (checkpoint / "system_prompt.py").write_text(
-        'raise SystemExit\nunified_system_prompt_en = "One. "\nt2i_system_prompt_en_think_recaption = "Two."'
-    )
-    assert Template(checkpoint, find_preset("img2img", "think_recaption")).system_prompt == "One."
-    assert Template(checkpoint, find_preset("text2img", "think_recaption")).system_prompt == "Two."
+@pytest.mark.parametrize(
+    ("named", "expected"),
+    [
+        ("en_unified", ["unified", "unified", "unified", "unified", "vanilla"]),
+        ("en_recaption", ["recaption", "recaption", "recaption", "recaption", "vanilla"]),
+        ("dynamic", ["vanilla", "think_recaption", "recaption", "", "vanilla"]),
+        ("custom", [""] * 5),
+    ],
+)
+def test_the_checkpoint_names_its_system_prompt_and_its_code_is_not_run(checkpoint, named, expected):
+    lines = [
+        f't2i_system_prompt_en_{name} = "{name}"' for name in ("vanilla", "recaption", "think_recaption")
+    ]
+    lines += ["raise SystemExit", 'unified_system_prompt_en = ("uni" "fied\\n")']
+    (checkpoint / "system_prompt.py").write_text("\n".join(lines))
+    update(checkpoint / "generation_config.json", use_system_prompt=named)
+    tasks = ("auto", "think", "recaption", "think_recaption", "vanilla")
+    assert [Template(checkpoint, find_preset("text2img", task)).system_prompt for task in tasks] == expected
     assert Template(checkpoint, find_preset("text2img", "think"), "").system_prompt == ""
 
 
 def test_a_missing_system_prompt_is_refused_unless_the_checkpoint_uses_none(checkpoint, monkeypatch):
     monkeypatch.setattr("prompt_utils.hunyuan.system_prompts.find_spec", lambda name: None)
     with pytest.raises(SettingsError, match=r"ar\.system_prompt"):
+        Template(checkpoint, find_preset("text2img", "auto"))
+    update(checkpoint / "generation_config.json", use_system_prompt="zh_unified")
+    with pytest.raises(SettingsError, match="unknown system prompt, zh_unified"):
         Template(checkpoint, find_preset("text2img", "auto"))
     update(checkpoint / "generation_config.json", use_system_prompt="None")
     assert Template(checkpoint, find_preset("text2img", "auto")).system_prompt == ""

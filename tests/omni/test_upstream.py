@@ -46,7 +46,7 @@ def test_ids_and_stops_equal_vllm_omnis(bare, preset):
             prompt,
             task=TASKS[preset.modality],
             bot_task=None if preset.bot_task == "auto" else preset.bot_task,
-            sys_type="en_unified" if preset.takes_images else None,
+            sys_type=None if preset.bot_task == "vanilla" else "en_unified",
             num_images=images,
             tokenizer=tokenizer,
             image_size=size,

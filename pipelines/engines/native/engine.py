@@ -2,11 +2,12 @@
 
 import gc
 from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager
 
 import torch
 
 from pipelines.contract import Request, Result
-from pipelines.engines.devices import find_devices
+from pipelines.engines.devices import find_devices, require_main_memory, weights_must_fit
 from pipelines.engines.folders import checkpoint_folder
 from pipelines.engines.native.flow import Flow
 from pipelines.engines.native.options import Options
@@ -14,8 +15,10 @@ from pipelines.engines.native.painter import Painter
 from pipelines.engines.native.rows import Intake, Row
 from pipelines.engines.native.script import Script
 from pipelines.engines.native.writer import Writer
+from pipelines.engines.weights import compute_dtype
 from pipelines.hunyuan.attention import Cache
 from pipelines.hunyuan.config import Config
+from pipelines.hunyuan.inventory import HunyuanImage3
 from pipelines.hunyuan.model import Model
 from pipelines.hunyuan.prompt import Prompt, prefill
 from pipelines.hunyuan.weights import INDEX_FILE, SafetensorsFolder, Source
@@ -32,7 +35,8 @@ class NativeEngine:
         """`source` stands in for the checkpoint's weight files."""
         name, stage = next(iter(task.stages.items()))
         self._folder = checkpoint_folder(task, only=FILES)
-        raw = Template(self._folder, task.preset, task.system_prompt).config  # It may refuse: ask it first.
+        # The settings may be refused, so they are read before any weights.
+        raw = Script(task, Template(self._folder, task.preset, task.system_prompt)).template.config
         config = Config.parse(raw)
         devices = find_devices(task.platform, stage.devices, f"{name}.devices")
         if task.platform == "cpu":  # It plays every device, so that a layout can be rehearsed.
@@ -41,24 +45,31 @@ class NativeEngine:
             raise SettingsError(
                 f"The model has {len(config.layers)} layers, so it cannot use {len(devices)} devices."
             )
-        dtype = getattr(torch, stage.dtype or raw.get("dtype") or raw.get("torch_dtype") or "bfloat16")
-        source = source or SafetensorsFolder(checkpoint_folder(task, only=FILES + _WEIGHT_FILES))
-        try:
-            self.model = Model(
-                source, config, devices, dtype, stage.quantization == "fp8", Options.of(task).compile
-            )
-        except torch.OutOfMemoryError as error:
-            raise SettingsError(
-                f"The model does not fit on {len(devices)} device(s). "
-                "List more in ar.devices and dit.devices, or set ar.quantization=fp8 dit.quantization=fp8."
-            ) from error
+        stored = getattr(torch, raw.get("dtype") or raw.get("torch_dtype") or "bfloat16")
+        dtype = getattr(torch, stage.dtype) if stage.dtype else compute_dtype(devices[0], stored)
+        fp8, inventory = stage.quantization == "fp8", HunyuanImage3(config)
+        if source is None:
+            source = SafetensorsFolder(checkpoint_folder(task, only=FILES + _WEIGHT_FILES))
+            if source.is_quantized:
+                raise SettingsError(
+                    f"{name}.model={stage.model} is quantized. Use the original weights, "
+                    f"with {name}.quantization=fp8."
+                )
+            inventory.require_match(source, task)
+        self._size = inventory.size_in_bytes(dtype, fp8)
+        with self._must_fit(task):
+            if task.platform == "cpu":
+                require_main_memory(self._size)
+            self.model = Model(source, config, devices, dtype, fp8, Options.of(task).compile)
         self._opening = Cache()
 
     @torch.inference_mode()
     def stream(self, requests: Iterable[Request], task: Task) -> Iterator[Result]:
         model, options = self.model, Options.of(task)
         script = Script(task, Template(self._folder, task.preset, task.system_prompt))
-        opening = self._open(script.template)
+        with self._must_fit(task):
+            model.load_parts(draws=bool(task.dit), takes_images=task.preset.takes_images)
+            opening = self._open(script.template)
         drawing = (task.dit.batch_size or _DRAWING_BATCH) if task.dit else 0
         room = max(1, task.window - drawing * len(model.decoder.devices))
         writing = (task.ar.batch_size or min(_WRITING_BATCH, room)) if task.ar else 0
@@ -78,6 +89,22 @@ class NativeEngine:
             gc.collect()
             if not on_cpu:
                 torch.accelerator.empty_cache()
+
+    def _must_fit(self, task: Task) -> AbstractContextManager[None]:
+        def for_each_stage(setting: str) -> str:
+            return " ".join(f"{name}.{setting}" for name in task.stages)
+
+        name, stage = next(iter(task.stages.items()))
+        ways = {
+            f"list more devices, as in {for_each_stage('devices=[0,1,2]')}": task.platform != "cpu",
+            f"set {for_each_stage('dtype=bfloat16')}": stage.dtype == "float32",
+            f"set {for_each_stage('quantization=fp8')}": not stage.quantization,
+            "use a machine with more memory": True,
+        }
+        advice = ", or ".join(way for way, helps in ways.items() if helps)
+        return weights_must_fit(
+            f"{name}.model={stage.model}", f"It takes {self._size / 1e9:.0f} GB: {advice}."
+        )
 
     def _open(self, template: Template) -> Cache:
         """The cache of the system prompt, from which every row starts."""

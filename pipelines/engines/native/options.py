@@ -1,13 +1,14 @@
 """The engine's options, and the settings that can be refused before anything is loaded."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
+from pipelines.hunyuan.settings import check_settings
 from pipelines.settings import StageSettings, Task
 from prompt_utils.errors import SettingsError
 
-NEUTRAL_OPTIONS = ("compile", "kv_reuse")
-_UNSUPPORTED = {"ar": ("json_schema", "choices"), "dit": ("negative_prompt", "strength", "lora")}
+NEUTRAL_OPTIONS = ("compile", "kv_reuse", "unused_weights")
 
 
 @dataclass(frozen=True)
@@ -15,6 +16,7 @@ class Options:
     align_to_input: bool = False  # Stretch input images instead of cropping them, and undo that at the end.
     compile: bool = False
     kv_reuse: bool = True
+    unused_weights: Sequence[str] = ()
 
     @classmethod
     def of(cls, task: Task) -> "Options":
@@ -28,10 +30,9 @@ def joins_stages(task: Task) -> bool:
 
 
 def check(task: Task) -> None:
+    check_settings(task, "native")
     for name, stage in task.stages.items():
         _check_stage(name, stage)
-    if task.ar and task.ar.stop and task.preset.draws:
-        raise SettingsError("ar.stop would cut the reasoning that the image stage needs. Leave it unset.")
     if task.ar and task.dit and joins_stages(task):
         ar, dit = _shared_settings(task.ar), _shared_settings(task.dit)
         for key in sorted(ar.keys() & dit.keys()):
@@ -43,9 +44,6 @@ def check(task: Task) -> None:
 
 
 def _check_stage(name: str, stage: StageSettings) -> None:
-    for setting in _UNSUPPORTED[name]:
-        if getattr(stage, setting) not in (None, "", []):
-            raise SettingsError(f"The native engine cannot honour {name}.{setting}. Leave it unset.")
     if stage.quantization not in (None, "fp8"):
         raise SettingsError(f"{name}.quantization={stage.quantization}: the native engine has only fp8.")
     known = [option.name for option in fields(Options)]
@@ -54,7 +52,7 @@ def _check_stage(name: str, stage: StageSettings) -> None:
             raise SettingsError(
                 f"The native engine has no {name}.options.{key}. Choose from: {', '.join(known)}."
             )
-        if not isinstance(value, bool):
+        if key != "unused_weights" and not isinstance(value, bool):
             raise SettingsError(f"{name}.options.{key}={value}: choose from true, false.")
 
 

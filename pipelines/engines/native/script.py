@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from pipelines.contract import Request, Size, Thought
+from pipelines.hunyuan.settings import sampling_settings
 from pipelines.settings import Task
 from prompt_utils.errors import RowError
 from prompt_utils.hunyuan import Template, Tokens
@@ -24,6 +25,7 @@ class Script:
     def __init__(self, task: Task, template: Template) -> None:
         self.task, self.template = task, template
         self.max_length: int = self.setting(None, "max_length", template.config["max_position_embeddings"])
+        self.sampling = sampling_settings(task, template.defaults)
         # A size is always chosen, so that the reasoning is the same whether or not it gets used.
         self.decoding = template.decoding(picks_size=True)
 

@@ -45,12 +45,7 @@ class Writer:
         self.decoder, self.script, self.template, self.keeps_caches = decoder, script, template, keeps_caches
         self.decoding, self.stops = script.decoding, ar.stop or ()
         self.max_tokens = script.setting(ar.max_tokens, "max_new_tokens", 512)
-        greedy = ar.temperature is None and not template.defaults.get("do_sample")
-        self.sampler = Sampler(
-            0.0 if greedy else script.setting(ar.temperature, "temperature", 1.0),
-            script.setting(ar.top_k, "top_k", 0),
-            script.setting(ar.top_p, "top_p", 1.0),
-        )
+        self.sampler = Sampler(**script.sampling)
         self.ratio_ids = torch.tensor(template.vocabulary.ratio_ids, device=decoder.devices[0])
         self.slots = Slots(decoder, opening)
         self.writing: list[Draft] = []  # In the order of their slots.

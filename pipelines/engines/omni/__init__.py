@@ -3,19 +3,13 @@
 from pipelines.contract import Engine, EngineKind
 from pipelines.engines.omni import deploy_file, deployment
 from pipelines.engines.omni.preview import preview
+from pipelines.hunyuan.settings import check_settings
 from pipelines.settings import Task
 from prompt_utils.errors import SettingsError
 
-_UNSUPPORTED = {"ar": ("json_schema", "choices"), "dit": ("negative_prompt", "strength", "lora")}
-
 
 def _check(task: Task) -> None:
-    for name, stage in task.stages.items():
-        for setting in _UNSUPPORTED[name]:
-            if getattr(stage, setting) not in (None, "", []):
-                raise SettingsError(f"The omni engine cannot honour {name}.{setting}. Leave it unset.")
-    if task.ar and task.ar.stop and task.preset.draws:
-        raise SettingsError("ar.stop would cut the reasoning that the image stage needs. Leave it unset.")
+    check_settings(task, "omni")
     if task.dit and (task.dit.batch_size or 1) > 1 and task.preset.takes_images:
         raise SettingsError("vLLM-Omni edits one image at a time. Set dit.batch_size=1.")
     # A CPU is only ever a login node or a test rig, where float32 is the job's default and nobody's choice.

@@ -6,7 +6,15 @@ from typing import Any
 
 import yaml
 
-from pipelines.engines.omni.deployment import PIPELINES, STRUCTURAL, Deployment, entries, precision, without
+from pipelines.engines.omni.deployment import (
+    EXTENSION_KEY,
+    PIPELINES,
+    STRUCTURAL,
+    Deployment,
+    entries,
+    precision,
+    without,
+)
 from pipelines.settings import Task
 from prompt_utils.errors import SettingsError
 
@@ -38,6 +46,8 @@ def check(task: Task) -> None:
         if (index := stage.get("stage_id")) not in range(len(present)):
             raise SettingsError(f"deploy_config={path} sets stage {index}, which {pipeline} does not have.")
         for key, value in entries(stage):
+            if key == EXTENSION_KEY:
+                raise SettingsError(f"deploy_config={path} sets {key}, which is the engine's own. Remove it.")
             if key in STRUCTURAL and value != _FIXED[present[index]].get(key):
                 raise SettingsError(f"deploy_config={path} sets {key}, which its pipeline fixes. Remove it.")
 

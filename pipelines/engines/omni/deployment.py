@@ -1,6 +1,7 @@
 """A task's devices, parallelism, memory and quantization, as vLLM-Omni's deploy file."""
 
 import math
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -19,11 +20,12 @@ STRUCTURAL = (
     *("model_stage", "execution_type", "input_sources", "requires_multimodal_data"),
     *("final_output", "final_output_type", "engine_output_type"),
 )
+EXTENSION_KEY = "worker_extension_cls"  # It is how our code gets into each stage's workers.
 NEUTRAL_OPTIONS = (
     *("connector", "stage_init_timeout", "init_timeout", "omni_kv_config", "env", "worker_cls"),
     *("tensor_parallel_size", "enable_expert_parallel", "parallel_config", "distributed_executor_backend"),
     *("gpu_memory_utilization", "max_num_batched_tokens", "enforce_eager", "enable_prefix_caching"),
-    *("num_replicas", "enable_cpu_offload", "enable_layerwise_offload"),
+    *("num_replicas", "enable_cpu_offload", "enable_layerwise_offload", "unused_weights"),
 )
 
 # Options about the deployment as a whole, with their defaults. Either stage may carry them.
@@ -32,6 +34,7 @@ _OWN_OPTIONS = {
     "kv_reuse": True,
     "stage_init_timeout": 3600,  # Each stage reads 170 GB, often from a shared file system.
     "init_timeout": None,
+    "unused_weights": [],
 }
 _SET_ELSEWHERE = {
     **{name: "{stage}." + name for name in ("model", "revision", "devices", "dtype", "quantization")},
@@ -71,6 +74,8 @@ def check(task: Task) -> None:
         for key, value in entries(stage.options):
             if key in STRUCTURAL:
                 raise SettingsError(f"{name}.options.{key} is fixed by the topology. Remove it.")
+            if key == EXTENSION_KEY:
+                raise SettingsError(f"{name}.options.{key} is the engine's own. Use worker_cls, or a plugin.")
             if key in _SET_ELSEWHERE:
                 setting = _SET_ELSEWHERE[key].format(stage=name)
                 raise SettingsError(f"{name}.options.{key} cannot be set. Use {setting}.")
@@ -85,10 +90,7 @@ def check(task: Task) -> None:
 def refuse_overruled(typed: Task) -> None:
     for name, stage in typed.stages.items() if typed.deploy_config else ():
         given = [key for key in ("devices", "batch_size") if getattr(stage, key)]
-        given += [
-            f"options.{key}"
-            for key in without(stage.options, "stage_init_timeout", "init_timeout", "kv_reuse")
-        ]
+        given += [f"options.{key}" for key in without(stage.options, *_OWN_OPTIONS.keys() - {"connector"})]
         if given:
             raise SettingsError(
                 f"deploy_config would overrule {name}.{given[0]}. Set that in the file instead."
@@ -110,6 +112,28 @@ def render(task: Task, head_size: int) -> Deployment:
         dit |= {"input_connectors": {"from_stage_0": "kv"}}
         deployment |= {"connectors": {"kv": own_option(task, "connector")}, "edges": [{"from": 0, "to": 1}]}
     return deployment
+
+
+def is_one_node(deployment: Deployment) -> bool:
+    stages = [deployment | dict(entries(stage)) for stage in deployment["stages"]]
+    return not any(
+        stage.get("distributed_executor_backend") == "ray" or stage.get("nnodes", 1) > 1 for stage in stages
+    )
+
+
+def require_devices(task: Task, deployment: Deployment, platform: str, count: int) -> None:
+    """vLLM-Omni takes numbers beyond the visible devices for physical ones, which may be another job's."""
+    overlays = ((deployment.get("platforms") or {}).get(platform) or {}).get("stages") or []
+    for index, name in enumerate(task.stages):
+        layers = [stage for stage in (*deployment["stages"], *overlays) if stage["stage_id"] == index]
+        listed = [str(value) for layer in layers for key, value in entries(layer) if key == "devices"]
+        devices = [int(number) for number in re.findall(r"\d+", listed[-1])] if listed else []
+        if max(devices, default=0) >= count:
+            setting = f"deploy_config gives the {name} stage " if task.deploy_config else f"{name}.devices="
+            raise SettingsError(
+                f"{setting}{devices}, but this worker sees {count} device(s), numbered from 0. "
+                "Give it more, or see the layouts for fewer in docs/hunyuan.md."
+            )
 
 
 def precision(task: Task, name: str) -> Deployment:

@@ -2,14 +2,17 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
+from pathlib import Path
 from typing import Any
 
-from PIL.Image import Image
-
-from pipelines.contract import Request, Result, Size
+from pipelines.contract import Request, Result, Size, Thought
 from pipelines.engines.folders import checkpoint_folder
+from pipelines.engines.omni import handover
 from pipelines.engines.omni.inputs import Inputs
 from pipelines.engines.omni.service import Service
+from pipelines.hunyuan.config import Config
+from pipelines.hunyuan.inventory import HunyuanImage3
+from pipelines.hunyuan.weights import SafetensorsFolder
 from pipelines.settings import Task
 from prompt_utils.errors import RowError, SettingsError
 from prompt_utils.hunyuan import Template
@@ -22,6 +25,7 @@ class OmniEngine:
     def __init__(self, task: Task) -> None:
         self._checkpoint = checkpoint_folder(task)
         template = self._inputs(task).template
+        _check_weights(task, self._checkpoint, template.config)
         self._service = Service(task, self._checkpoint, template.config["attention_head_dim"])
 
     def stream(self, requests: Iterable[Request], task: Task) -> Iterator[Result]:
@@ -69,9 +73,10 @@ class OmniEngine:
             if task.ar:
                 _record_reply(result, inputs.template, outputs["text"])
             if task.ar and task.dit:
-                judge_handover(result, inputs.template, request, outputs["text"].outputs[0].token_ids)
+                # It raises for a thought that the image stage could not be given.
+                handover.reasoning_text(inputs.template, Thought(result.think, result.recaption))
             if task.dit:
-                _record_image(result, outputs["image"].images[0], inputs.asked_size(request))
+                _record_image(result, outputs["image"], inputs.asked_size(request))
             elif task.preset.draws:
                 result.size = await self._chosen_size(inputs, request, outputs["text"].outputs[0].token_ids)
         except RowError as error:
@@ -89,6 +94,17 @@ class OmniEngine:
         return template.buckets.sizes[vocabulary.ratio_ids.index(written[-1])]
 
 
+def _check_weights(task: Task, checkpoint: Path, raw_config: dict[str, Any]) -> None:
+    """vLLM-Omni fills one tensor from all the experts, and so does not notice that some are missing."""
+    files = SafetensorsFolder(checkpoint)
+    try:
+        config = Config.parse(raw_config)
+    except SettingsError:
+        return  # We know the tensors of the released architecture only.
+    if files.stored and not files.is_quantized:
+        HunyuanImage3(config).require_match(files, task)
+
+
 def _record_reply(result: Result, template: Template, output: Any) -> None:
     completion = output.outputs[0]
     reply = template.parse(completion.text, cut=completion.finish_reason == "length")
@@ -98,24 +114,10 @@ def _record_reply(result: Result, template: Template, output: Any) -> None:
     result.prompt_tokens, result.output_tokens = len(output.prompt_token_ids), len(completion.token_ids)
 
 
-def judge_handover(result: Result, template: Template, request: Request, written: Sequence[int]) -> None:
-    """Say where the image stage did not see what the AR stage wrote. Upstream never does."""
-    vocabulary, reply = template.vocabulary, result.reply or ""
-    if "</think>" not in reply and "</recaption>" not in reply:
-        if request.images:
-            raise RowError(
-                "reasoning never closed: vLLM-Omni then loses the input images. "
-                "Raise ar.max_tokens, or set ar.options.kv_reuse=false"
-            )
-    elif result.recaption and "</recaption>" not in reply:
-        result.warnings = (*result.warnings, "rewrite not drawn: vLLM-Omni drops one that is not closed")
-    # The image stage tokenises the text again, and lines the KV up with it by position alone.
-    elif shift := len(vocabulary.encode_all(reply)) - len(written):
-        result.warnings = (*result.warnings, f"reused KV misaligned: by {abs(shift)} tokens")
-
-
-def _record_image(result: Result, image: Image, asked: Size | None) -> None:
-    result.image = image
+def _record_image(result: Result, output: Any, asked: Size | None) -> None:
+    if output.multimodal_output.get("metadata", {}).get(handover.NOT_FINITE):
+        raise RowError("image overflowed: it holds NaN or infinity")
+    result.image = image = output.images[0]
     if asked and image.size != asked:
         warning = "size changed: {}x{} became the model's {}x{}".format(*asked, *image.size)
         result.warnings = (*result.warnings, warning)

@@ -4,10 +4,11 @@ import copy
 from typing import Any
 
 from pipelines.contract import Request, Size, Thought
+from pipelines.engines.omni import handover
+from pipelines.hunyuan.settings import sampling_settings
 from pipelines.settings import Task
 from prompt_utils.errors import RowError
 from prompt_utils.hunyuan import Template
-from prompt_utils.hunyuan.vocabulary import GROUNDING
 
 
 class Inputs:
@@ -15,6 +16,7 @@ class Inputs:
 
     def __init__(self, task: Task, template: Template) -> None:
         self.task, self.template = task, template
+        self._sampling = sampling_settings(task, template.defaults)
 
     def prompt(self, request: Request) -> dict[str, Any]:
         prompt: dict[str, Any] = {"prompt": request.prompt}
@@ -28,6 +30,8 @@ class Inputs:
             prompt["multi_modal_data"] = {"image": list(request.images)}
         if self.task.dit:
             prompt |= self._for_image_stage(request, rich)
+        if self.task.ar and self.task.dit:
+            prompt[handover.DECIDE] = lambda text, written: handover.decide(self.template, text, written)
         if self.task.ar:
             prompt["prompt_token_ids"] = self._token_ids(request, rich.pop("prompt_token_ids", None))
             if request.images:
@@ -43,13 +47,10 @@ class Inputs:
         assert ar
         # vLLM-Omni can be led to a ratio only by way of a rewrite. Other tasks ask for one afterwards.
         picks_size = preset.stop_after == "recaption" and not self.asked_size(request)
-        temperature = defaults.get("temperature", 1.0) if defaults.get("do_sample") else 0.0
         return {
             "seed": request.seed,
             "max_tokens": ar.max_tokens or defaults.get("max_new_tokens") or 512,
-            "temperature": _first(ar.temperature, temperature),
-            "top_p": _first(ar.top_p, defaults.get("top_p"), 1.0),
-            "top_k": _first(ar.top_k, defaults.get("top_k"), 0),
+            **self._sampling,
             "stop": list(ar.stop or ()),
             "stop_token_ids": list(self.template.decoding(picks_size).stop_ids),
             # The image stage looks for the closing tags in the text.
@@ -102,13 +103,8 @@ class Inputs:
         for key in ("prompt_token_ids",) if self.task.ar else ("prompt_token_ids", "mm_processor_kwargs"):
             if key in rich:
                 raise RowError(f"{key} not supported: vLLM-Omni's image stage would drop it")
-        for text, keep in (
-            (request.prompt, None),
-            (thought.think, GROUNDING),
-            (thought.recaption, GROUNDING),
-        ):
-            if token := template.vocabulary.control_token_in(text or "", keep):
-                raise RowError(f"control token in the text: vLLM-Omni's image stage would obey {token}")
+        if token := template.vocabulary.control_token_in(request.prompt):
+            raise RowError(f"control token in the text: vLLM-Omni's image stage would obey {token}")
 
         width, height = self.size(request)
         images = [template.input_image(template.buckets.index(image.size)) for image in request.images]
@@ -123,8 +119,7 @@ class Inputs:
             "image_base_size": template.buckets.base,
             "width": width,
             "height": height,
-            # Upstream restores the opening tag. Given <think>, it would put a stray <recaption> before it.
-            "extra": {"ar_generated_text": template.vocabulary.decode(reasoning.ids[1:])},
+            "extra": {"ar_generated_text": handover.reasoning_text(template, thought)},
         }
 
 

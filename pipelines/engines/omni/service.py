@@ -6,12 +6,13 @@ import tempfile
 import threading
 from collections.abc import Coroutine
 from concurrent.futures import Future
+from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
 
 import yaml
 
-from pipelines.engines.omni import deploy_file, deployment
+from pipelines.engines.omni import deploy_file, deployment, handover, loading, loopback
 from pipelines.settings import Task
 from prompt_utils.errors import RowError
 
@@ -27,18 +28,29 @@ class Service:
         os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
         os.environ.setdefault("VLLM_ENGINE_READY_TIMEOUT_S", str(timeouts["stage_init_timeout"]))
         from vllm_omni import AsyncOmni
+        from vllm_omni.platforms import current_omni_platform as platform
 
         self.deployment = deploy_file.load(task) if task.deploy_config else deployment.render(task, head_size)
+        if deployment.is_one_node(self.deployment):
+            deployment.require_devices(
+                task, self.deployment, platform.device_name, platform.get_device_count()
+            )
+            os.environ.update(loopback.ENVIRONMENT)
+        if task.ar and task.dit:
+            _decide_each_handover()
+        for name, stage in zip(task.stages, self.deployment["stages"], strict=True):
+            stage[deployment.EXTENSION_KEY] = f"{__package__}.{name}_worker.Extension"
         self._folder = tempfile.TemporaryDirectory(prefix="genbatch-omni-")
         path = Path(self._folder.name, "deploy.yaml")
         path.write_text(yaml.safe_dump(self.deployment, sort_keys=False))
         print(f"vLLM-Omni deploy file:\n{path.read_text()}", flush=True)
-        self._omni = AsyncOmni(
-            model=str(checkpoint),
-            deploy_config=str(path),
-            trust_remote_code=task.trust_remote_code,
-            **timeouts,
-        )
+        with loading.in_workers(task, path.parent):
+            self._omni = AsyncOmni(
+                model=str(checkpoint),
+                deploy_config=str(path),
+                trust_remote_code=task.trust_remote_code,
+                **timeouts,
+            )
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, name="omni", daemon=True)
         self._thread.start()
@@ -89,6 +101,13 @@ class Service:
         self._omni.shutdown()
         self._loop.close()
         self._folder.cleanup()
+
+
+@cache
+def _decide_each_handover() -> None:
+    from vllm_omni.model_executor.stage_input_processors import hunyuan_image3 as bridges
+
+    bridges.ar2diffusion = handover.with_decision(bridges.ar2diffusion)
 
 
 async def _cancel_tasks() -> None:
