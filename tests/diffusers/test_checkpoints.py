@@ -1,6 +1,8 @@
 """Checkpoints as trainers and quantizers save them."""
 
 import json
+import operator
+import re
 import shutil
 from pathlib import Path
 from types import SimpleNamespace
@@ -14,6 +16,7 @@ from safetensors.torch import load_file
 from pipelines.engines.diffusers import KIND
 from pipelines.engines.diffusers.components import default_dtype
 from prompt_utils.errors import SettingsError
+from tests.diffusers import tiny
 from tests.diffusers.support import library, load_as_for_a_card, renamed, rewrite, task
 
 
@@ -88,6 +91,20 @@ def test_old_buffers_unused_heads_and_what_the_user_names_may_be_left_over(check
     rewrite(folder / "unet", lambda weights: weights | {"ema.decay": torch.ones(1)})
     loaded = KIND.load(task(str(folder), options={"unused_weights": ["ema."]})).pipe
     assert_same_weights(loaded, library(checkpoint("sdxl")))
+
+
+@pytest.mark.slow
+def test_the_names_in_stable_diffusions_published_files_are_all_taken(checkpoint, tmp_path):
+    pipe = library(checkpoint("guarded")).to("cpu")
+    pipe.vae = diffusers.AutoencoderKL(**tiny.VAE | {"mid_block_add_attention": True})
+    pipe.save_pretrained(tmp_path)
+    for new, old in {"to_q": "query", "to_k": "key", "to_v": "value", "to_out.0": "proj_attn"}.items():
+        rewrite(tmp_path / "vae", renamed(operator.methodcaller("replace", new, old)))
+    nested = "vision_model.vision_model."
+    buffer = {f"{nested}embeddings.position_ids": torch.arange(5)[None]}
+    rename = renamed(lambda name: re.sub(r"^(vision_model\.)+", nested, name))
+    rewrite(tmp_path / "safety_checker", lambda weights: rename(weights) | buffer)
+    assert_same_weights(KIND.load(task(str(tmp_path), platform="cpu")).pipe, pipe)
 
 
 def test_a_text_encoder_runs_no_kernel_from_the_hub(load):

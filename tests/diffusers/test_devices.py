@@ -13,6 +13,7 @@ import torch
 from diffusers.quantizers.bitsandbytes import BnB4BitDiffusersQuantizer, BnB8BitDiffusersQuantizer
 
 from pipelines.engines.diffusers import KIND
+from pipelines.engines.diffusers.options import QUANTIZATIONS
 from prompt_utils.errors import SettingsError
 from tests.diffusers.support import (
     DEVICE,
@@ -152,12 +153,20 @@ def bitsandbytes(monkeypatch):
             monkeypatch.setattr(quantizer, "update_device_map", lambda *_: {"": "cpu"})
 
 
-@pytest.mark.parametrize("quantization", ["bitsandbytes_4bit", "bitsandbytes_8bit"])
+@pytest.mark.parametrize("quantization", QUANTIZATIONS)
 def test_bitsandbytes_stays_close_to_the_plain_weights(bitsandbytes, checkpoint, quantization):
     model, dit = checkpoint("flux2_klein"), {"options": OPTIONS["flux2_klein"], "dtype": "float16"}
     quantized, plain = draw_with(model, quantization=quantization, **dit), draw_with(model, **dit)
     assert quantized != plain
     assert_close(quantized, plain)
+
+
+@pytest.mark.parametrize("quantization", QUANTIZATIONS)
+def test_a_16_bit_lora_works_on_quantized_weights(bitsandbytes, checkpoint, tmp_path, quantization):
+    model, dit = checkpoint("flux2_klein"), {"options": OPTIONS["flux2_klein"], "dtype": "float16"}
+    train(library(model).transformer).half().save_pretrained(tmp_path)
+    dit["lora"] = [str(tmp_path)]
+    assert_close(draw_with(model, quantization=quantization, **dit), draw_with(model, **dit))
 
 
 def test_a_checkpoint_that_bitsandbytes_saved_loads_whole_in_its_dtype(bitsandbytes, checkpoint, tmp_path):

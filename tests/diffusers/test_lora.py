@@ -171,6 +171,21 @@ def kohya(wrapper, spell=lambda layer: "lora_unet_" + layer.replace(".", "_")):
     return tensors
 
 
+def with_processors(wrapper):
+    """From before diffusers used PEFT."""
+    spellings = {
+        ".default": "",
+        ".0.lora": ".lora",
+        ".lora_A": "_lora.down",
+        ".lora_B": "_lora.up",
+        ".to_": ".processor.to_",
+    }
+    tensors = with_adapter_name(wrapper)
+    for old, new in spellings.items():
+        tensors = {name.replace(old, new): tensor for name, tensor in tensors.items()}
+    return {f"unet.{name}": tensor for name, tensor in tensors.items()}
+
+
 def with_adapter_name(wrapper):
     state = wrapper.get_base_model().state_dict()
     return {name: tensor * (2 if "lora_B" in name else 1) for name, tensor in state.items() if "lora" in name}
@@ -185,6 +200,7 @@ def with_adapter_name(wrapper):
             "sdxl",
             lambda wrapper: kohya(wrapper, lambda layer: "lora_unet__orig_mod_" + layer.replace(".", "_")),
         ),
+        ("sdxl", with_processors),
         ("qwen_image", kohya),
         ("qwen_image", lambda wrapper: kohya(wrapper, str)),
         ("qwen_image", with_adapter_name),
@@ -195,6 +211,24 @@ def with_adapter_name(wrapper):
 def test_other_trainers_layouts(pictures, tmp_path, name, layout):
     model = pictures(name)
     save_file(layout(train(model.denoiser)), tmp_path / "style.safetensors")
+    model.assert_trained(tmp_path)
+
+
+@slow
+def test_kohyas_sdxl_file_with_convolutions_both_encoders_and_several_alphas(pictures, tmp_path):
+    model, tensors = pictures("sdxl"), {}
+    attention = [*TARGETS, "to_k", "proj_in", "proj_out", "ff.net.0.proj", "ff.net.2"]
+    convolutions = ["conv1", "conv2", "conv_shortcut", "time_emb_proj", "samplers.0.conv"]
+    unet = train(model.denoiser, target_modules=attention + convolutions, alpha_pattern={"conv1": 1})
+    for name, tensor in kohya(unet).items():
+        tensors[name] = torch.tensor(1.0) if name.endswith("conv1.alpha") else tensor
+    for number, encoder in enumerate((model.pipe.text_encoder, model.pipe.text_encoder_2), 1):
+        wrapper = train(encoder, target_modules=["q_proj", "v_proj", "out_proj", "fc1", "fc2"])
+        start = f"lora_te{number}_text_model_"
+        tensors |= kohya(
+            wrapper, lambda layer, s=start: s + layer.removeprefix("text_model.").replace(".", "_")
+        )
+    save_file(tensors, tmp_path / "style.safetensors")
     model.assert_trained(tmp_path)
 
 

@@ -20,7 +20,7 @@ from pipelines.engines import weights
 
 DENOISERS = ("transformer", "unet")
 
-_MADE_FOR_FLOAT16 = re.compile("UNet|PixArt|HunyuanDiT|SD3|AuraFlow")  # Later denoisers use bfloat16.
+_MADE_FOR_FLOAT16 = re.compile("UNet|PixArt|HunyuanDiT|AuraFlow")  # Later denoisers use bfloat16.
 # A text encoder is often a whole model's checkpoint, loaded by the class that leaves off its head.
 _HEADS = ("lm_head.", "text_projection.")
 

@@ -85,7 +85,8 @@ def _scaled(name: str, tensor: torch.Tensor, configs: Mapping[str, Any]) -> torc
     alpha = _for_layer(config.get("alpha_pattern"), layers, config[_ALPHA_KEYS[kind]])
     if kind == "LORA" and tensor.ndim > 1 and tensor.shape[1] != rank:
         raise ValueError(f"{name} has rank {tensor.shape[1]}, and its config says {rank}.")
-    return tensor.float() * (alpha / (math.sqrt(rank) if config.get("use_rslora") else rank))
+    scale = alpha / (math.sqrt(rank) if config.get("use_rslora") else rank)
+    return (tensor.float() * scale).to(tensor.dtype)  # On 8-bit layers, both factors must keep one dtype.
 
 
 def _for_layer(patterns: Mapping[str, float] | None, names: Sequence[str], default: float) -> float:
