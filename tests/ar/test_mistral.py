@@ -32,9 +32,11 @@ SIZE = 4096
 
 def mistral(folder, kind):
     """`kind`: Mistral's own files alone, transformers' beside them, or those of a vision model."""
-    folder.mkdir(exist_ok=True)
+    from mistral_common.tokens.tokenizers.tekken import Tekkenizer
+
     tekken = json.loads((files("mistral_common") / "data/tekken_240911.json").read_bytes())
     tekken["config"]["default_vocab_size"], tekken["vocab"] = SIZE, tekken["vocab"][: SIZE - 1000]
+    tekken["special_tokens"] = Tekkenizer.DEPRECATED_SPECIAL_TOKENS  # Newer files list them.
     (folder / "tekken.json").write_text(json.dumps(tekken))
     text = tiny.TEXT | {"vocab_size": SIZE}
     if kind == "vision":

@@ -9,6 +9,7 @@ import pytest
 import torch
 from transformers import WatermarkingConfig
 
+from pipelines.contract import Request
 from pipelines.engines.transformers import KIND, loading
 from tests.ar import tiny
 
@@ -143,6 +144,21 @@ def test_the_users_sampling_beats_a_greedy_checkpoint_on_the_general_path(tmp_pa
 )
 def test_answers_about_none_one_and_several_images_equal_generate(tmp_path, kind):
     assert_parity(tiny.vision_model(tmp_path, kind), tiny.picture_requests(), kind != "qwen3_5", "img2text")
+
+
+@pytest.mark.parametrize("kind", ["idefics3", pytest.param("qwen3_vl", marks=pytest.mark.vision)])
+def test_a_conversation_with_a_system_turn_and_images_in_several_turns_equals_generate(tmp_path, kind):
+    def turn(role, text, images=0):
+        return {"role": role, "content": [*[{"type": "image"}] * images, {"type": "text", "text": text}]}
+
+    history = [turn("system", "two"), turn("user", "red", 1), turn("assistant", "Yes")]
+    requests = [
+        Request((at, 0), at, text, [tiny.picture(0), *later], [*history, turn("user", text, len(later))])
+        for at, (text, later) in enumerate(
+            [("left", [tiny.picture(1)]), ("left", [tiny.picture(2)]), ("right", [])]
+        )
+    ]
+    assert_parity(tiny.vision_model(tmp_path, kind), requests, True, "img2text")
 
 
 def test_a_prompt_read_over_several_steps_equals_generate(tmp_path):

@@ -185,7 +185,7 @@ def _llava(kind):
     )
     vision = VISION | {"model_type": "clip_vision_model", "image_size": 32, "patch_size": 8}
     return processor, {
-        "text_config": TEXT,
+        "text_config": TEXT | {"model_type": "llama"},
         "vision_config": vision,
         "image_token_index": words.image_token_id,
     }
@@ -337,6 +337,18 @@ class Library:
             {"type": "text", "text": request.prompt},
         ]
         messages = [{"role": "user", "content": parts if self.sees else request.prompt}]
+        if request.messages:
+            images = iter(request.images)
+            messages = [
+                turn
+                | {
+                    "content": [
+                        part | {"image": next(images)} if part["type"] == "image" else part
+                        for part in turn["content"]
+                    ]
+                }
+                for turn in request.messages
+            ]
         if self.model.config.model_type == "hunyuan_vl":
             messages.insert(0, {"role": "system", "content": ""})  # As in all of Tencent's clients.
         return self.reader.apply_chat_template(

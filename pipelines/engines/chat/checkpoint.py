@@ -64,7 +64,7 @@ class Checkpoint:
         if not self.sees or self.is_in_mistral_format:
             tokenizer = AutoTokenizer.from_pretrained(self.name, **source)
             if self.tekken_file and self.is_in_mistral_format and not tokenizer.chat_template:
-                tokenizer.chat_template = tekken.write_template(self.tekken_file)
+                tokenizer.chat_template = tekken.write_template(self.tekken_file, tokenizer)
             return ChatFormat(tokenizer)
         from transformers import AutoProcessor  # Slow to import, and text models do without it.
 

@@ -14,8 +14,10 @@ def may_have_tekken(config: Any) -> bool:
     return bool(re.search("[sx]tral", config.model_type))
 
 
-def write_template(tekken_file: str) -> str:
+def write_template(tekken_file: str, tokenizer: Any) -> str:
     """The chat template for a checkpoint that leaves its conversation format to mistral-common."""
+    if "[INST]" not in tokenizer.get_added_vocab():
+        raise ValueError("this release of transformers misreads tekken.json. Upgrade it to 5.19 or later.")
     if find_spec("mistral_common") is None:
         raise ValueError("its chat format is in tekken.json alone. Run: pip install mistral-common")
     from mistral_common.integrations.chat_templates.chat_templates import convert_tokenizer_to_chat_template
