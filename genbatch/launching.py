@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from genbatch.results import Run, StrPath, Sweep, open_run, open_sweep
-from jobs.launch import launch
+from genbatch.results import Run, StrPath, Sweep, as_location, open_run, open_sweep
+from jobs.launchers.launch import launch
 from jobs.plan.points import Invocation, expand
 from prompt_utils.errors import SettingsError
 
@@ -12,7 +12,7 @@ from prompt_utils.errors import SettingsError
 class JobFailed(RuntimeError):
     """A job ended early. Its finished rows are in `directory`, and the same call resumes it."""
 
-    def __init__(self, message: str, directory: Path) -> None:
+    def __init__(self, message: str, directory: Path | str) -> None:
         super().__init__(message)
         self.directory = directory
 
@@ -27,7 +27,7 @@ def sweep(*overrides: str, config_dirs: Sequence[StrPath] = ()) -> Sweep:
     return open_sweep(_launch(overrides, config_dirs, is_sweep=True))
 
 
-def _launch(overrides: Sequence[str], config_dirs: Sequence[StrPath], *, is_sweep: bool) -> Path:
+def _launch(overrides: Sequence[str], config_dirs: Sequence[StrPath], *, is_sweep: bool) -> Path | str:
     if not all(isinstance(override, str) for override in overrides):
         raise TypeError(
             'Pass each override as its own string, as in generate("modality=text2img", "samples=4").'
@@ -43,5 +43,5 @@ def _launch(overrides: Sequence[str], config_dirs: Sequence[StrPath], *, is_swee
     if launched.exit_code == 2:
         raise SettingsError(message)
     if launched.exit_code == 1:
-        raise JobFailed(message, launched.directory)
-    return launched.directory
+        raise JobFailed(message, as_location(launched.directory))
+    return as_location(launched.directory)

@@ -1,20 +1,32 @@
 """What all commands share: errors as a line or two, and their exit codes."""
 
+import io
+import os
 import sys
 from collections.abc import Callable, Sequence
 from typing import NoReturn
 
 from prompt_utils.errors import SettingsError
+from prompt_utils.redaction import redact
+
+
+def program(command: str) -> str:
+    """As this user starts it. One whose own `jobs` folder hides ours has to type `genbatch`."""
+    return (
+        f"genbatch {command}" if os.path.basename(sys.argv[0]) == "genbatch" else f"python -m jobs.{command}"
+    )
 
 
 def run_command(main: Callable[[Sequence[str]], int], arguments: Sequence[str] | None = None) -> NoReturn:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # A cluster's locale may be ASCII.
     try:
         code = main(sys.argv[1:] if arguments is None else arguments)
     except SettingsError as error:
-        print(f"error: {error}", file=sys.stderr)
+        print(f"error: {redact(str(error))}", file=sys.stderr)
         code = 2
     except OSError as error:
-        print(f"error: {error}", file=sys.stderr)
+        print(f"error: {redact(str(error))}", file=sys.stderr)
         code = 1
     except KeyboardInterrupt:
         code = 130

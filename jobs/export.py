@@ -2,22 +2,21 @@
 
 import argparse
 from collections.abc import Sequence
-from pathlib import Path
 
-from jobs.cli import run_command
+from jobs.cli import program, run_command
 from jobs.evaluation.export.write import LAYOUTS, export
 
 
 def main(arguments: Sequence[str]) -> int:
     parser = argparse.ArgumentParser(
-        prog="python -m jobs.export",
+        prog=program("export"),
         description=__doc__,
         epilog="\n".join(["layouts:", *(f"  {name:12} {each.summary}" for name, each in LAYOUTS.items())]),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
-    parser.add_argument("directory", type=Path, metavar="DIR")
+    parser.add_argument("directory", metavar="DIR")
     parser.add_argument("--layout", required=True, metavar="NAME")
-    parser.add_argument("--to", type=Path, required=True, metavar="DEST", help="a new or empty folder")
+    parser.add_argument("--to", required=True, metavar="DEST", help="a new or empty folder")
     parser.add_argument("--samples", type=int, metavar="N", help="only the first N samples of each prompt")
     parser.add_argument("--partial", action="store_true", help="go on although samples failed or are missing")
     options = parser.parse_args(arguments)

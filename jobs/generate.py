@@ -7,13 +7,14 @@ from pathlib import Path
 
 import yaml
 
-from jobs.cli import run_command
-from jobs.launch import launch
+from jobs.cli import program, run_command
+from jobs.launchers.launch import launch
 from jobs.plan.config import group_choices
 from jobs.plan.overrides import GROUPS, KEY_TYPES, likely_keys, refuse_expanded_braces
 from jobs.plan.points import Invocation, expand
 from jobs.plan.presets import describe_presets
 from prompt_utils.errors import SettingsError
+from prompt_utils.redaction import without_secrets
 
 _EXAMPLES = """\
 examples:
@@ -26,7 +27,7 @@ exit codes: 0 done, 1 fatal, 2 bad settings or input, 3 done with failed rows"""
 
 
 def parse_arguments(arguments: Sequence[str]) -> tuple[Invocation, argparse.Namespace, str]:
-    parser = argparse.ArgumentParser(prog="python -m jobs.generate", description=__doc__, add_help=False)
+    parser = argparse.ArgumentParser(prog=program("generate"), description=__doc__, add_help=False)
     parser.add_argument("overrides", nargs="*", metavar="key=value")
     parser.add_argument("-h", "--help", action="store_true", help="show this text")
     parser.add_argument("-m", "--multirun", action="store_true", help="sweep over comma-separated values")
@@ -81,7 +82,7 @@ def main(arguments: Sequence[str]) -> int:
         print(usage, _choices(invocation.config_dirs), "", _EXAMPLES, sep="\n")
         return 0
     if options.cfg:
-        configs = [asdict(point.config) for point in expand(invocation)]
+        configs = [without_secrets(asdict(point.config)) for point in expand(invocation)]
         print(yaml.safe_dump_all(configs, sort_keys=False, allow_unicode=True), end="")
         return 0
     return launch(invocation).exit_code

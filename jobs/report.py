@@ -2,18 +2,18 @@
 
 import argparse
 from collections.abc import Sequence
-from pathlib import Path
 
-from jobs.cli import run_command
+from jobs.cli import program, run_command
 from jobs.evaluation.points import find_points
 from jobs.evaluation.report.build import MOST_SAMPLES, write_report
+from jobs.store.locations import resolved
 
 
 def main(arguments: Sequence[str]) -> int:
-    parser = argparse.ArgumentParser(prog="python -m jobs.report", description=__doc__)
-    parser.add_argument("directories", type=Path, nargs="+", metavar="DIR")
+    parser = argparse.ArgumentParser(prog=program("report"), description=__doc__)
+    parser.add_argument("directories", nargs="+", metavar="DIR")
     parser.add_argument(
-        "--to", type=Path, required=True, metavar="FOLDER", help="a new or empty folder, or an earlier report"
+        "--to", required=True, metavar="FOLDER", help="a new or empty folder, or an earlier report"
     )
     parser.add_argument(
         "--limit", type=int, metavar="N", help=f"list the first N prompts (default: {MOST_SAMPLES:,} samples)"
@@ -21,7 +21,8 @@ def main(arguments: Sequence[str]) -> int:
     options = parser.parse_intermixed_args(arguments)
 
     notes = write_report(find_points(options.directories), options.to, options.limit)
-    print(*notes, f"Open {(options.to.expanduser().resolve() / 'index.html').as_uri()}", sep="\n")
+    page = resolved(options.to) / "index.html"
+    print(*notes, f"Open {page.local_path.as_uri() if page.local_path else page}", sep="\n")
     return 0
 
 

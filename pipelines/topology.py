@@ -2,6 +2,7 @@
 
 import gc
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, fields, replace
 
 from pipelines.contract import Engine, EngineKind, Key, Request, Result, Thought
@@ -57,6 +58,9 @@ class Engines:
     def __init__(self) -> None:
         self._loaded: dict[str, Engine] = {}
 
+    def has_loaded(self, steps: Sequence[Step]) -> bool:
+        return self._loaded.keys() == {step.weights for step in steps}
+
     def load(self, steps: Sequence[Step]) -> None:
         if self.close(keep={step.weights for step in steps}):
             gc.collect()
@@ -80,6 +84,13 @@ class Engines:
             self._loaded.pop(weights).close()
         return len(unwanted)
 
+    def discard(self) -> None:
+        """Close engines that may be dead, whatever they raise."""
+        while self._loaded:
+            with suppress(Exception):
+                self._loaded.popitem()[1].close()
+        gc.collect()
+
     def _think_then_draw(self, thinker: Step, drawer: Step, requests: Iterable[Request]) -> Iterator[Result]:
         thinking: dict[Key, Request] = {}
         drawing: dict[Key, Result] = {}
@@ -94,7 +105,8 @@ class Engines:
         def to_draw() -> Iterator[Request]:
             nonlocal exhausted
             for thought in thoughts:
-                request = thinking.pop(thought.key)
+                if (request := thinking.pop(thought.key, None)) is None:
+                    continue  # The first answer is kept.
                 if thought.error is None:
                     drawing[thought.key] = thought
                     yield after_thinking(request, thought)
@@ -111,7 +123,8 @@ class Engines:
         thoughts = iter(self.stream([thinker], to_think()))
         while not exhausted:
             for drawn in self.stream([drawer], to_draw()):
-                yield with_thought(drawn, drawing.pop(drawn.key))
+                if thought := drawing.pop(drawn.key, None):
+                    yield with_thought(drawn, thought)
                 yield from failures()
             yield from failures()
             if drawing:

@@ -4,10 +4,10 @@ import json
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import dataclass, field
 
-from jobs.store import Run, find_runs
+from jobs.store import Run, Store, find_runs
+from jobs.store.locations import Location, resolved
 
 Settings = Mapping[str, str | None]
 UNSET = "unset"
@@ -17,15 +17,32 @@ UNSET = "unset"
 class Point:
     run: Run
     varied: dict[str, str]  # By dotted key, written as on a command line.
+    _compared: dict[Store, bool] = field(default_factory=dict, compare=False)
 
     @property
     def label(self) -> str:
         return " ".join(f"{key}={value}" for key, value in self.varied.items()) or self.run.directory.name
 
+    def has_rows_of(self, other: "Point") -> bool:
+        """Whether a row number means the same input row in both, though one's input may have grown."""
+        if self.run.manifest.input_contents == other.run.manifest.input_contents:
+            return True
+        if other.run.directory not in self._compared:
+            ours, theirs = (_sources(point.run) for point in (self, other))
+            shared = ours.keys() & theirs.keys()
+            self._compared[other.run.directory] = bool(shared) and all(
+                ours[row] == theirs[row] for row in shared
+            )
+        return self._compared[other.run.directory]
 
-def find_points(directories: Iterable[str | Path]) -> list[Point]:
+
+def _sources(run: Run) -> dict[int, int]:
+    return {record["row"]: hash(record["source"]) for record in run.records(["row", "source"])}
+
+
+def find_points(directories: Iterable[Location]) -> list[Point]:
     """The runs and sweep points in these directories, in the order of their settings."""
-    found = (run for directory in directories for run in find_runs(Path(directory).expanduser().resolve()))
+    found = (run for directory in directories for run in find_runs(resolved(directory)))
     runs = list({run.directory: run for run in found}.values())
     points = [Point(run, varied) for run, varied in zip(runs, _differences(runs), strict=True)]
     return sorted(points, key=lambda point: [natural_order(value) for value in point.varied.values()])
@@ -71,7 +88,7 @@ def _differences(runs: Sequence[Run]) -> list[dict[str, str]]:
 
 
 def _stored_settings(run: Run) -> dict[str, str]:
-    flat: dict[str, str] = {}
+    flat = {"data.contents": run.manifest.input_contents}
     for key, value in run.manifest.settings.items():
         parts = {f"{key}.{name}": v for name, v in value.items()} if isinstance(value, dict) else {key: value}
         flat |= {name: as_text(part) for name, part in parts.items()}

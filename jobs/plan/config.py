@@ -54,6 +54,8 @@ class Config:
     dit: DitSettings = field(default_factory=DitSettings)
     data: DataSettings = field(default_factory=DataSettings)
     output: OutputSettings = field(default_factory=OutputSettings)
+    reuse: str | None = None  # A run or a sweep whose samples are copied where the requests are the same.
+    accept_new_code: bool = False
     deploy_config: str | None = None
     trust_remote_code: bool = False
     workers: str = "1"  # A number, or auto.

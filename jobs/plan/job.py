@@ -11,8 +11,9 @@ from jobs.plan.points import Invocation, Point
 from jobs.plan.presets import layers_of, load_preset, presets_with, settle_stage
 from jobs.plan.system_prompt import read_system_prompt
 from jobs.plan.validation import validate
-from jobs.reader.settings import DataSettings
-from jobs.store import Manifest
+from jobs.reader.settings import DataSettings, with_template_file
+from jobs.store import Run
+from jobs.store.locations import is_url
 from pipelines.demo import demo_data
 from pipelines.engines import is_installed, is_users_class
 from pipelines.hardware import VISIBLE_DEVICES
@@ -35,9 +36,9 @@ class Job:
         return self.point.config
 
     @property
-    def earlier_run(self) -> Manifest | None:
-        """The manifest of the input, if that is a run."""
-        return Manifest.read(Path(self.data.path)) if self.data.path else None
+    def earlier_run(self) -> Run | None:
+        """The input, if that is a run."""
+        return Run.find_as_input(self.data.path)
 
 
 def flatten(sections: dict[str, Any]) -> dict[str, Any]:
@@ -56,9 +57,8 @@ def resolve(point: Point, invocation: Invocation) -> Job:
     _read_schema_file(config.ar)
     validate(flatten(asdict(config)))
 
-    data = replace(
-        config.data, path=_anchored(config.data.path), image_root=_absolute(config.data.image_root)
-    )
+    data = with_template_file(config.data)
+    data = replace(data, path=_anchored(data.path), image_root=_absolute(data.image_root))
     has_input = data.path is not None or config.prompt is not None
     has_model = config.model or any(stage.model or stage.engine for stage in (config.ar, config.dit))
     model = config.model
@@ -83,7 +83,7 @@ def resolve(point: Point, invocation: Invocation) -> Job:
                 f"The {name} stage has no model. Set {name}.model to a hub id or a folder,\n"
                 f"or choose a model= that has one: {presets}."
             )
-    task = _with_engines(task)
+    task = _with_engines(replace(task, needs_variety=_needs_variety(config, task, data)))
     validate(flatten({name: asdict(stage) for name, stage in task.stages.items()}))
     # A dry run goes on without that consent, and says if the real run will need it.
     check_engines(replace(task, trust_remote_code=True) if config.dry_run else task)
@@ -131,6 +131,14 @@ def _task(config: Config, model: dict[str, Any], preset: Preset, topology: str, 
     )
 
 
+def _needs_variety(config: Config, task: Task, data: DataSettings) -> bool:
+    """Whether greedy decoding would make a row's samples all the same, against the user's wish."""
+    if (config.samples or 1) == 1 or task.dit or config.ar.temperature == 0:
+        return False
+    earlier = Run.find_as_input(data.path)
+    return earlier is None or earlier.manifest.samples == 1
+
+
 def _with_engines(task: Task) -> Task:
     if task.dit and task.dit.engine is None:
         task.dit.engine = "diffusers"
@@ -155,7 +163,7 @@ def _read_schema_file(ar: ArSettings) -> None:
 
 
 def _absolute(path: str | None) -> str | None:
-    return path and os.path.abspath(os.path.expanduser(path))
+    return path if not path or is_url(path) else os.path.abspath(os.path.expanduser(path))
 
 
 def _anchored(name: str | None) -> str | None:

@@ -15,6 +15,7 @@ from hydra.errors import HydraException
 from jobs.plan import escapes
 from jobs.plan.config import Config, group_choices
 from prompt_utils.errors import SettingsError
+from prompt_utils.redaction import HIDDEN, is_secret, redact
 
 MAX_POINTS = 10_000
 GROUPS = ("modality", "bot_task", "topology", "model", "platform")
@@ -48,6 +49,18 @@ class Assignment:
     value: Any
     argument: str  # Gives this value again when passed alone.
     is_group: bool = False
+
+    @property
+    def shown(self) -> str:
+        return without_secret(self.argument)
+
+
+def without_secret(argument: str) -> str:
+    """As it may be stored or shown. A user's own text stays as it is."""
+    key, equals, _ = argument.partition("=")
+    if key.lstrip("+") in LITERAL_KEYS:
+        return argument
+    return f"{key}={HIDDEN}" if equals and is_secret(key.lstrip("+")) else redact(argument)
 
 
 def parse_overrides(

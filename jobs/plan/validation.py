@@ -86,6 +86,7 @@ RULES: dict[str, Rule] = {
     "dit.lora": _TEXTS,
     "data.path": (str.strip, "a file, folder, glob, hub id or earlier run"),
     "data.limit": _between(1),
+    "reuse": (str.strip, "an earlier run"),
     "output.dir": (str.strip, "a folder"),
     "output.image_format": _one_of(*IMAGE_FORMATS),
     "workers": (_is_worker_count, f"auto, or from 1 to {MAX_WORKERS:,}"),

@@ -2,12 +2,15 @@
 
 import secrets
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from typing import BinaryIO, NamedTuple, Self
+from typing import BinaryIO, NamedTuple, Self, TypeVar
 
 Data = bytes | memoryview
+Item = TypeVar("Item")
+Answer = TypeVar("Answer")
 
 
 def unique_name() -> str:
@@ -54,6 +57,13 @@ class Store(ABC):
     def local_path(self) -> Path | None:
         return None
 
+    def map(self, call: Callable[[Item], Answer], items: Sequence[Item]) -> list[Answer]:
+        """For many small reads, which on a bucket spend their time waiting."""
+        if self.local_path or len(items) < 2:
+            return [call(item) for item in items]
+        with ThreadPoolExecutor(16) as threads:
+            return list(threads.map(call, items))
+
     @abstractmethod
     def get(self, key: str, span: range | None = None) -> bytes | None:
         """The object, or as much of this span as it has. None if there is no such object."""
@@ -97,6 +107,10 @@ class Store(ABC):
     @abstractmethod
     def put(self, key: str, data: Data) -> None:
         """Write the object whatever is there. It is not durable."""
+
+    def upload(self, key: str, file: Path) -> None:
+        """As `put`, for a file of any size."""
+        self.put(key, file.read_bytes())
 
     @abstractmethod
     def delete(self, keys: Iterable[str]) -> None:

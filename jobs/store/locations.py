@@ -38,3 +38,9 @@ def open_store(location: Location) -> Store:
     from jobs.store.bucket import BucketStore
 
     return BucketStore(f"{scheme}://{'/'.join(parts)}")
+
+
+def resolved(location: Location) -> Store:
+    """With no link in its path, so that two names of one folder are equal."""
+    store = open_store(location)
+    return DiskStore(str(store.local_path.resolve())) if store.local_path else store

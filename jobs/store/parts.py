@@ -1,75 +1,77 @@
-"""A part is one chunk's Parquet file. Its footer says what it holds, so counting reads no rows."""
+"""A part is one chunk's Parquet file. Its footer names its run and counts its records."""
 
 import json
-from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from contextlib import suppress
 from itertools import groupby
-from pathlib import Path
+from typing import NamedTuple
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from jobs.store.schema import SCHEMA, cause_of
+from jobs.store.schema import SCHEMA, keys_of
+from jobs.store.tally import Tally
 
 ROW_GROUP_BYTES = 32 << 20
-TALLY_COLUMNS = ["row", "sample", "error", "warnings"]
-_FOOTER_KEY = b"genbatch"
+FOOTER_KEY = b"genbatch"
+UNREADABLE = (pa.ArrowException, OSError, KeyError, TypeError, ValueError)
 
-Position = tuple[int, int]  # (batch, row within it)
+Position = tuple[int, int]  # (batch, record within it)
 
 
-@dataclass
-class Tally:
-    records: int = 0
-    last_row: int = -1
-    last_sample: int = -1
-    failures: Counter[str] = field(default_factory=Counter)
-    warnings: Counter[str] = field(default_factory=Counter)
+class Footer(NamedTuple):
+    run: str
+    log_end: int  # The entries of the chunk's log below this number are in the file.
+    read_from: str  # The stamp of the input that all its rows were read from, if they were from one.
+    tally: Tally
 
     @classmethod
-    def of(cls, table: pa.Table) -> "Tally":
-        return cls(
-            table.num_rows,
-            max(table["row"].to_pylist(), default=-1),
-            max(table["sample"].to_pylist(), default=-1),
-            Counter(cause_of(error) for error in table["error"].to_pylist() if error is not None),
-            Counter(cause for row in table["warnings"].to_pylist() for cause in set(map(cause_of, row))),
-        )
-
-    def add(self, other: "Tally") -> None:
-        self.records += other.records
-        self.last_row = max(self.last_row, other.last_row)
-        self.last_sample = max(self.last_sample, other.last_sample)
-        self.failures.update(other.failures)
-        self.warnings.update(other.warnings)
+    def of(cls, metadata: pq.FileMetaData) -> "Footer":
+        fields = json.loads(metadata.metadata[FOOTER_KEY])
+        return cls(**fields | {"tally": Tally(**fields["tally"])})
 
 
-def read_tally(part: Path) -> Tally:
-    fields = json.loads(pq.read_metadata(part).metadata[_FOOTER_KEY])
-    return Tally(**fields | {name: Counter(fields[name]) for name in ("failures", "warnings")})
+class Part(NamedTuple):
+    """What can be trusted of a file."""
+
+    footer: Footer | None = None
+    batches: Sequence[pa.RecordBatch] = ()
+    is_damaged: bool = False
+
+    @property
+    def log_end(self) -> int:
+        return self.footer.log_end if self.footer else 0
 
 
-def read_part(part: Path, columns: Sequence[str] | None = None) -> Iterator[pa.RecordBatch]:
-    with pq.ParquetFile(part) as file:
-        for group in range(file.num_row_groups):
-            yield from file.read_row_group(group, columns, use_threads=False).to_batches()
+def decode_part(data: bytes, run_id: str) -> Part:
+    """Keeps the row groups whose checksums hold, and nothing of another run's file."""
+    try:
+        file = pq.ParquetFile(pa.BufferReader(data), page_checksum_verification=True)
+        footer = Footer.of(file.metadata)
+    except UNREADABLE:
+        return Part(is_damaged=True)
+    if footer.run != run_id:
+        return Part(is_damaged=True)
+    batches = []
+    for group in range(file.num_row_groups):
+        with suppress(*UNREADABLE):
+            table = file.read_row_group(group, use_threads=False)
+            batches += pa.Table.from_arrays(table.columns, schema=SCHEMA).to_batches()
+    return Part(footer, batches, is_damaged=sum(map(len, batches)) != footer.tally.records)
 
 
-def best_records(batches: Sequence[pa.RecordBatch]) -> list[Position]:
-    """One record per key, in key order: the first good one, else the last failure."""
+def best_records(batches: Sequence[pa.RecordBatch], schema: pa.Schema = SCHEMA) -> pa.Table:
+    """One record per key, in key order: the first good one, else the last failure. Nothing is copied."""
+    keys = [key for batch in batches for key in keys_of(batch)]
+    if all(map(tuple.__lt__, keys, keys[1:])):
+        return pa.Table.from_batches(batches, schema)
     best: dict[tuple[int, int], tuple[Position, bool]] = {}
     for number, batch in enumerate(batches):
-        columns = (batch[name].to_pylist() for name in ("row", "sample", "error"))
-        for index, (row, sample, error) in enumerate(zip(*columns, strict=True)):
-            held = best.get((row, sample))
+        for index, (key, error) in enumerate(zip(keys_of(batch), batch["error"].to_pylist(), strict=True)):
+            held = best.get(key)
             if held is None or not held[1]:
-                best[row, sample] = (number, index), error is None
-    return [best[key][0] for key in sorted(best)]
-
-
-def gather(batches: Sequence[pa.RecordBatch], positions: Sequence[Position], schema: pa.Schema) -> pa.Table:
-    """The records at these positions, without copying: each unbroken stretch is one slice."""
+                best[key] = (number, index), error is None
+    positions = [best[key][0] for key in sorted(best)]
     slices = []
     for (number, _), stretch in groupby(enumerate(positions), lambda at: (at[1][0], at[1][1] - at[0])):
         indices = [index for _, (_, index) in stretch]
@@ -77,33 +79,25 @@ def gather(batches: Sequence[pa.RecordBatch], positions: Sequence[Position], sch
     return pa.Table.from_batches(slices, schema)
 
 
-def write_part(path: Path, batches: Sequence[pa.RecordBatch]) -> None:
-    """Write the best record of each key."""
-    tally = Tally()
+def encode_part(records: pa.Table, footer: Footer) -> memoryview:
+    sink = pa.BufferOutputStream()
     # Images are compressed already, and statistics over them would only bloat the footer.
     small_columns = [name for name in SCHEMA.names if SCHEMA.field(name).type.num_fields == 0]
     with pq.ParquetWriter(
-        path,
+        sink,
         SCHEMA,
         compression=dict.fromkeys(small_columns, "zstd"),
         use_dictionary=False,
         write_statistics=["row", "sample", "error"],
+        write_page_checksum=True,
     ) as writer:
-        for positions in _row_groups(batches):
-            table = gather(batches, positions, SCHEMA)
-            writer.write_table(table, row_group_size=table.num_rows)
-            tally.add(Tally.of(table))
-        writer.add_key_value_metadata({_FOOTER_KEY: json.dumps(vars(tally))})
+        for group in _row_groups(records):
+            writer.write_table(group, row_group_size=len(group))
+        fields = footer._asdict() | {"tally": footer.tally._asdict()}
+        writer.add_key_value_metadata({FOOTER_KEY: json.dumps(fields)})
+    return memoryview(sink.getvalue()).cast("B")
 
 
-def _row_groups(batches: Sequence[pa.RecordBatch]) -> Iterator[list[Position]]:
-    record_bytes = [batch.get_total_buffer_size() / batch.num_rows for batch in batches]
-    group: list[Position] = []
-    size = 0.0
-    for position in best_records(batches):
-        if group and size + record_bytes[position[0]] > ROW_GROUP_BYTES:
-            yield group
-            group, size = [], 0.0
-        group.append(position)
-        size += record_bytes[position[0]]
-    yield group
+def _row_groups(records: pa.Table) -> Iterator[pa.Table]:
+    step = max(1, ROW_GROUP_BYTES * len(records) // (records.nbytes + 1))
+    return (records.slice(start, step) for start in range(0, len(records), step))

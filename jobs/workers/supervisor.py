@@ -7,23 +7,26 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from multiprocessing.connection import wait
-from pathlib import Path
 
 from jobs.plan.config import Config
 from jobs.plan.plan import Plan
-from jobs.store.presence import Presence
-from jobs.workers.events import STOP_SIGNALS, Activity, Failure, Orders, Saved
+from jobs.store import Store
+from jobs.store.directories import log_folder
+from jobs.store.leases import WorkerId
+from jobs.workers.messages import STOP_SIGNALS, Activity, Failure, HandedOver, Saved, WorkerConfig
 from jobs.workers.meter import Meter
-from jobs.workers.shares import attempt_id, divide_machine, slurm_tasks
-from jobs.workers.slot import Slot
+from jobs.workers.placement import place_workers, slurm_tasks
+from jobs.workers.process import WorkerProcess
 
+_START_SECONDS = 120.0  # For Python to start, however short `hang_seconds` is.
 _STOP_SECONDS = 6.0
 _CLOSE_SECONDS = 30.0  # For an engine to shut down after its last row.
 
 
 @dataclass
 class Outcome:
-    failures: dict[Path, Failure] = field(default_factory=dict)
+    failures: dict[Store, Failure] = field(default_factory=dict)
+    handed_over: set[Store] = field(default_factory=set)  # Runs that others were seen to be finishing.
     stop_signal: int | None = None
     generated: int = 0
     thoughts: int = 0
@@ -32,40 +35,42 @@ class Outcome:
 
 
 class Supervisor:
-    def __init__(self, plans: Sequence[Plan], config: Config, root: Path, meter: Meter) -> None:
+    def __init__(
+        self, plans: Sequence[Plan], config: Config, attempt: str, root: Store, meter: Meter
+    ) -> None:
         self._plans, self._config, self._root, self._meter = plans, config, root, meter
+        self._attempt = attempt
         self._directories = {plan.run.directory for plan in plans}
-        self._slots: list[Slot] = []
+        self._workers: list[WorkerProcess] = []
         self._stop_by: float | None = None
         self._outcome = Outcome()
         self._began = time.monotonic()
 
     def run(self) -> Outcome:
         config = self._config
-        shares = divide_machine(config.workers, [plan.task for plan in self._plans])
-        plans, attempt, peers = in_loading_order(self._plans), attempt_id(), len(shares) * slurm_tasks()
+        placements = place_workers(config.workers, [plan.task for plan in self._plans])
+        plans, peers = in_loading_order(self._plans), len(placements) * slurm_tasks()
         with self._catching_signals():
             try:
-                for share in shares:
-                    orders = Orders(
-                        plans, Presence.new(config.lease_seconds), attempt, peers, share.cores, config.wait
-                    )
-                    self._slots.append(Slot(orders, share, self._root / ".work" / "logs"))
-                while self._slots:
-                    wait([slot.connection for slot in self._slots], timeout=0.2)
+                for placement in placements:
+                    name = WorkerId.new(config.lease_seconds)
+                    settings = WorkerConfig(plans, name, self._attempt, peers, placement.cores, config.wait)
+                    self._workers.append(WorkerProcess(settings, placement, log_folder(self._root)))
+                while self._workers:
+                    wait([worker.connection for worker in self._workers], timeout=0.2)
                     self._pass_on_stop()
-                    for slot in list(self._slots):
-                        self._tend(slot)
+                    for worker in list(self._workers):
+                        self._tend(worker)
                     self._meter.refresh()
             finally:
-                for slot in self._slots:
-                    slot.end_processes()
-                    slot.leave()
+                for worker in self._workers:
+                    worker.end_processes()
+                    worker.leave()
         return self._outcome
 
-    def _tend(self, slot: Slot) -> None:
-        has_exited = slot.process.poll() is not None
-        for event in slot.events():
+    def _tend(self, worker: WorkerProcess) -> None:
+        has_exited = worker.process.poll() is not None
+        for event in worker.events():
             match event:
                 case Saved(directory, done, failed) if directory in self._directories:
                     self._outcome.generated += done
@@ -79,48 +84,50 @@ class Supervisor:
                     self._outcome.seconds = time.monotonic() - self._began
                     if doing == "generating" and self._outcome.starting_seconds is None:
                         self._outcome.starting_seconds = self._outcome.seconds
+                case HandedOver(directory):
+                    self._outcome.handed_over.add(directory)
                 case Failure():
-                    self._fail(slot, event)
-        slot.renew_lease()
-        if has_exited or self._is_overdue(slot):
-            slot.end_processes()
-            self._replace(slot)
-        elif slot.goodbye:
+                    self._fail(worker, event)
+        worker.renew_lease()
+        if has_exited or self._is_overdue(worker):
+            worker.end_processes()
+            self._replace(worker, hung=not has_exited)
+        elif worker.goodbye:
             time.sleep(0.01)  # Its closed connection would end every wait at once.
 
-    def _is_overdue(self, slot: Slot) -> bool:
-        silence = time.monotonic() - slot.heard
+    def _is_overdue(self, worker: WorkerProcess) -> bool:
+        silence = time.monotonic() - worker.heard
         if self._stop_by is not None:
             return time.monotonic() > self._stop_by
-        if slot.goodbye:
+        if worker.goodbye:
             return silence > _CLOSE_SECONDS
-        return bool(
-            slot.activity and slot.activity.doing == "generating" and silence > self._config.hang_seconds
-        )
+        if worker.activity is None:
+            return silence > max(self._config.hang_seconds, _START_SECONDS)
+        return worker.activity.doing != "waiting" and silence > self._config.hang_seconds
 
-    def _replace(self, slot: Slot) -> None:
-        if slot.goodbye and slot.goodbye.interrupted:
+    def _replace(self, worker: WorkerProcess, *, hung: bool) -> None:
+        if worker.goodbye and worker.goodbye.interrupted:
             self._outcome.stop_signal = self._outcome.stop_signal or signal.SIGTERM
-        if not slot.goodbye and not self._outcome.stop_signal:
-            for failure in slot.after_crash():
-                self._fail(slot, failure)
-            if slot.orders.plans:
-                self._meter.say(f"A worker crashed or hung, and is started again. Its log: {slot.log}")
-                slot.start()
+        if not worker.goodbye and not self._outcome.stop_signal:
+            for failure in worker.after_crash(hung=hung):
+                self._fail(worker, failure)
+            if worker.config.plans:
+                self._meter.say(f"A worker crashed or hung, and is started again. Its log: {worker.log}")
+                worker.start()
                 return
-        slot.leave()
-        self._slots.remove(slot)
+        worker.leave()
+        self._workers.remove(worker)
 
-    def _fail(self, slot: Slot, failure: Failure) -> None:
+    def _fail(self, worker: WorkerProcess, failure: Failure) -> None:
         if failure.exit_code == 1:
-            failure = replace(failure, message=f"{failure.message}\nThe worker's log: {slot.log}")
+            failure = replace(failure, message=f"{failure.message}\nThe worker's log: {worker.log}")
         self._outcome.failures.setdefault(failure.directory, failure)
 
     def _pass_on_stop(self) -> None:
         if self._outcome.stop_signal and self._stop_by is None:
             self._stop_by = time.monotonic() + _STOP_SECONDS
-            for slot in self._slots:
-                slot.tell("stop")
+            for worker in self._workers:
+                worker.tell("stop")
 
     @contextmanager
     def _catching_signals(self) -> Iterator[None]:
@@ -142,6 +149,6 @@ def in_loading_order(plans: Sequence[Plan]) -> list[Plan]:
     groups: dict[tuple[str, ...], list[Plan]] = {}
     for plan in [*thoughts.values(), *plans]:
         groups.setdefault(tuple(step.weights for step in plan.steps), []).append(plan)
-    # Weights that also draw come last, since their points may need other weights' thoughts.
+    # Run the AR-only models first: the image models need their output.
     ordered = sorted(groups.values(), key=lambda group: not group[-1].is_shared)
     return [plan for group in ordered for plan in group]

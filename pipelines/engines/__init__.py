@@ -28,7 +28,7 @@ def engine_kind(name: str) -> EngineKind:
         engine: Engine = engine_class(task)
         return engine
 
-    return EngineKind(stages=("ar", "dit"), load=load, rich_inputs=RICH_INPUTS)
+    return EngineKind(stages=("ar", "dit"), load=load, rich_inputs=RICH_INPUTS, hub_marker=None)
 
 
 def is_installed(name: str) -> bool:

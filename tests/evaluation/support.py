@@ -2,11 +2,29 @@ import json
 from pathlib import Path
 
 from jobs import generate
+from jobs.store import Run
+from jobs.store.parts import best_records, encode_part
 
 ENGINE = "tests.evaluation.engine.Engine"
 DRAW = ("modality=text2img", f"dit.engine={ENGINE}", "dit.model=painter")
 WRITE = ("modality=text2text", f"ar.engine={ENGINE}")
 JUDGE = (f"ar.engine={ENGINE}", "ar.model=judge")
+
+
+def chunks_from_row_4(run):
+    return [chunk.name for chunk in run.grid if chunk.rows.start >= 4]
+
+
+def lose_rows_from_4(directory):
+    run = Run.open(directory)
+    run.directory.delete(map(run.part_key, chunks_from_row_4(run)))
+
+
+def redraw_rows_from_4(run, like):
+    """As if their files had been lost, and made again on a device that rounds otherwise."""
+    for chunk in chunks_from_row_4(run):
+        footer, batches = run.load_part(chunk)[0].footer, like.load_part(chunk)[0].batches
+        run.directory.put(run.part_key(chunk), encode_part(best_records(batches), footer))
 
 
 def write_rows(path, rows):

@@ -12,10 +12,19 @@ import genbatch
 from jobs import score
 from jobs.evaluation.points import find_points
 from jobs.evaluation.scoring.intervals import mean_score, student
-from jobs.store import Run
 from prompt_utils.errors import SettingsError
 from tests.evaluation.conftest import ROUGH_ROWS, ROWS
-from tests.evaluation.support import DRAW, JUDGE, WRITE, green, make_run, red, run_main
+from tests.evaluation.support import (
+    DRAW,
+    JUDGE,
+    WRITE,
+    green,
+    lose_rows_from_4,
+    make_run,
+    red,
+    redraw_rows_from_4,
+    run_main,
+)
 
 COUNTING = """
 import os
@@ -100,7 +109,7 @@ def test_runs_that_differ_in_nothing_are_told_apart_by_name(drawn, tmp_path):
 
 
 def test_failed_and_missing_samples_are_counted_in_their_groups(rough, scored, capsys):
-    Run.open(rough).part(1).unlink()
+    lose_rows_from_4(rough)
     lines = scored(rough, "tests.evaluation.support:red", "--by", "tag")
     assert {line["value"]: counts(line) for line in lines} == {
         None: (6, 2, 4, 0),
@@ -199,7 +208,7 @@ def test_a_repaired_and_grown_run_scores_only_what_is_new(rough, counting, monke
 def test_a_score_never_passes_to_another_image(swept, counting):
     first, second = (point.run for point in find_points([swept])[:2])
     counting(first.directory)
-    shutil.copy(second.part(1), first.part(1))
+    redraw_rows_from_4(first, like=second)
     assert counting(first.directory)[1] == ["4.0", "4.1", "5.0", "5.1"]
 
 
@@ -249,7 +258,7 @@ def test_scoring_keeps_only_a_few_numbers_for_each_row(tmp_path, scored):
 def test_vqa_loads_its_judge_once_a_sweep_and_anew_for_another_judge(swept, scored, tmp_path, monkeypatch):
     monkeypatch.setenv("ENGINE_TRACE", str(trace := tmp_path / "trace"))
     *finished, unfinished = (point.run for point in find_points([swept]))
-    unfinished.part(1).unlink()
+    lose_rows_from_4(unfinished.directory)
     point = genbatch.open_run(finished[0].directory)
 
     assert [counts(line) for line in scored(swept, "vqa", *JUDGE)] == [(12, 0, 0, 0)] * 3 + [(0, 0, 4, 8)]
@@ -258,22 +267,22 @@ def test_vqa_loads_its_judge_once_a_sweep_and_anew_for_another_judge(swept, scor
     assert trace.read_text().count('"load"') == 1
 
     point = genbatch.open_run(finished[1].directory)
-    scored(point.directory, "vqa", *JUDGE, "ar.model=contrary")
+    scored(point.directory, "vqa", *JUDGE, "++ar.model=contrary")
     assert [row["scores"]["vqa"] for row in point] == [1 - red(row) / 255 for row in point]
 
 
 def test_vqa_judges_again_an_image_that_was_replaced(swept, scored):
     first, second = (point.run for point in find_points([swept])[:2])
     scored(first.directory, "vqa", *JUDGE)
-    (answers,) = first.work.glob("judges/*/run.json")
+    (answers,) = first.judges.local_path.glob("*/run.json")
     answers.with_name("witness").touch()
-    shutil.copy(second.part(1), first.part(1))
+    redraw_rows_from_4(first, like=second)
     assert counts(scored(first.directory, "vqa", *JUDGE)[0]) == (12, 0, 0, 0)
     assert not answers.with_name("witness").exists()
 
 
 def test_a_judge_that_cannot_load_is_an_error_and_no_score(rough, capsys):
-    assert run_main(score, rough, "--scorer", "vqa", *JUDGE, "ar.model=unloadable") == 1
+    assert run_main(score, rough, "--scorer", "vqa", *JUDGE, "++ar.model=unloadable") == 1
     assert "these weights are damaged" in capsys.readouterr().err
     with pytest.raises(SettingsError, match=r"vqa sets output\.dir itself"):
         run_main(score, rough, "--scorer", "vqa", "output.dir=elsewhere")

@@ -16,6 +16,7 @@ from jobs.cli import run_command
 ENGINE = "tests.quick_engine.QuickEngine"
 TEXT = ("+modality=text2text", f"ar.engine={ENGINE}")
 IMAGE = ("+modality=text2img", f"ar.engine={ENGINE}", f"dit.engine={ENGINE}")
+PROVENANCE = ("input_hash", "code_hash", "device_seconds")
 
 
 class Ended(NamedTuple):
@@ -72,8 +73,12 @@ class Job:
         return process
 
     def rows(self, directory=None):
-        parts = sorted(((directory or self.out) / "data").glob("*"))
+        parts = sorted(((directory or self.out) / "data").glob("[!.]*"))
         return [row for part in parts for row in pq.read_table(part).to_pylist()]
+
+    def results(self, directory=None):
+        """Without what tells how and when each was made."""
+        return [{name: row[name] for name in row if name not in PROVENANCE} for row in self.rows(directory)]
 
     def trace(self, event):
         path = self.folder / "trace"

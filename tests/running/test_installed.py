@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from jobs import ROOT
-from jobs.store import Run
+from jobs.store import Run, progress_of
 
 
 @pytest.mark.slow
@@ -27,4 +27,4 @@ def test_an_installed_copy_runs_the_demo_offline_beside_a_users_own_packages(tmp
     subprocess.run(command, cwd=project, env=environment, check=True)
     [run] = map(Run.open, (project / "outputs").iterdir())
     assert run.manifest.data["path"].startswith(str(site))
-    assert run.progress().done == run.manifest.rows
+    assert progress_of(run).done == run.manifest.rows

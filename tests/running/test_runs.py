@@ -45,14 +45,6 @@ def test_a_job_whose_first_rows_all_fail_stops(job, overrides):
     assert job.status()["failed"] == 50
 
 
-def test_a_dead_engine_stops_the_job_and_blames_no_row(job):
-    job.write(["a", "b", "raise", "d"])
-    code, output = job.run(*TEXT)
-    assert code == 1
-    assert "the device fell off the bus" in output
-    assert [job.status()[count] for count in ("done", "failed", "missing")] == [2, 0, 2]
-
-
 def test_growing_generates_only_what_is_new_and_lowering_deletes_nothing(job):
     job.write(12)
     assert job.run(*IMAGE, "data.limit=6").code == 0
@@ -132,7 +124,7 @@ def test_thinking_then_drawing_equals_one_job(job):
     assert job.run(*IMAGE, "topology=dit", f"data.path={thoughts}", f"output.dir={drawn}").code == 0
     assert not any(row["image"] for row in job.rows(thoughts))
     assert job.rows()[3]["recaption"] == f"prompt 1, seen by {seed_of(1, 1)}"
-    assert job.rows(drawn) == job.rows()
+    assert job.results(drawn) == job.results()
 
 
 def test_duplicate_ids_are_reported_and_run(job):

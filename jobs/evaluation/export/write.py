@@ -10,20 +10,21 @@ from jobs.evaluation.export.checks import checked, exported
 from jobs.evaluation.export.general import GENERAL
 from jobs.evaluation.export.layout import Batches, Layout
 from jobs.evaluation.records import PUBLIC_COLUMNS
-from jobs.store import Run, find_runs
+from jobs.store import Run, find_runs, open_store
+from jobs.store.locations import Location, resolved
 from prompt_utils.errors import SettingsError
 
 LAYOUTS = BENCHMARKS | GENERAL
 
 
 def export(
-    directory: Path, name: str, to: Path, *, samples: int | None = None, partial: bool = False
+    directory: Location, name: str, to: Location, *, samples: int | None = None, partial: bool = False
 ) -> list[str]:
     """Returns what the user should be told."""
     if (layout := LAYOUTS.get(name)) is None:
         raise SettingsError(f"{name} is not a layout. Choose from: {', '.join(LAYOUTS)}.")
-    runs, destination = find_runs(directory), to.expanduser().resolve()
-    places = [Path() if run.directory == directory else Path(run.directory.name) for run in runs]
+    runs, destination = find_runs(directory), resolved(to)
+    places = ["" if run.directory == open_store(directory) else run.directory.name for run in runs]
     require_outside_runs(destination)
     require_unused(destination)
     if name == "flat" and any(".zip" in str(destination / place) for place in places):
@@ -34,11 +35,11 @@ def export(
     with staged(destination) as folder:
         for run, place in zip(runs, places, strict=True):
             (folder / place).mkdir(exist_ok=True)
-            lines += _write(run, layout, folder / place, to / place)
+            lines += _write(run, layout, folder / place, f"{to}/{place}" if place else str(to))
     return lines
 
 
-def _write(run: Run, layout: Layout, folder: Path, shown_as: Path) -> list[str]:
+def _write(run: Run, layout: Layout, folder: Path, shown_as: str) -> list[str]:
     manifest = run.manifest
     wanted, written, failed = manifest.rows * manifest.samples, 0, 0
 

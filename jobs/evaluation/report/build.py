@@ -11,16 +11,16 @@ from typing import Any
 
 from tqdm import tqdm
 
-from jobs.evaluation.destination import require_outside_runs, require_unused
-from jobs.evaluation.inputs import Inputs, draws, takes_images
+from jobs.evaluation.destination import in_place, replace_file, require_outside_runs, require_unused
+from jobs.evaluation.inputs import draws
 from jobs.evaluation.points import Point, typed_settings
 from jobs.evaluation.report.grid import Grid
 from jobs.evaluation.report.pictures import Pictures
 from jobs.evaluation.scoring.scorer import Metric
 from jobs.evaluation.scoring.sheet import read_marks, stored_metrics
 from jobs.evaluation.scoring.summary import compare, group_rows, tally_run
-from jobs.store import Run
-from jobs.store.files import publish_text
+from jobs.store import Run, progress_of
+from jobs.store.locations import Location, resolved
 from prompt_utils.errors import SettingsError
 
 PAGE = Path(__file__).parent / "page"
@@ -28,18 +28,21 @@ MOST_SAMPLES = 50_000  # By default. The page holds all its text, and a browser 
 _MARKER = ".genbatch-report"
 
 
-def write_report(points: Sequence[Point], to: Path, limit: int | None = None) -> list[str]:
+def write_report(points: Sequence[Point], to: Location, limit: int | None = None) -> list[str]:
     """Write `index.html` and its files, replacing an earlier report. Returns what the user should be told."""
     if limit is not None and limit < 1:
         raise SettingsError("--limit must be 1 or more.")
     limit = limit or _default_limit(points)
-    folder = to.expanduser().resolve()
-    require_outside_runs(folder)
-    if not (folder / _MARKER).exists():
-        require_unused(folder)
-    folder.mkdir(parents=True, exist_ok=True)
-    (folder / _MARKER).touch()
+    destination = resolved(to)
+    require_outside_runs(destination)
+    if not destination.stat(_MARKER):
+        require_unused(destination)
+    with in_place(destination) as folder:
+        return _write_page(points, folder, limit)
 
+
+def _write_page(points: Sequence[Point], folder: Path, limit: int) -> list[str]:
+    (folder / _MARKER).touch()
     with closing(Pictures(folder)) as pictures:
         data = _gather(points, pictures, limit)
     for asset in (*PAGE.glob("*.css"), *PAGE.glob("*.js")):
@@ -47,7 +50,7 @@ def write_report(points: Sequence[Point], to: Path, limit: int | None = None) ->
     embedded = json.dumps(data, ensure_ascii=False, separators=(",", ":"), allow_nan=False)
     embedded = embedded.replace("<", "\\u003c").encode(errors="backslashreplace").decode()
     page = (PAGE / "index.html").read_text(encoding="utf-8").replace('"REPORT_DATA"', embedded)
-    publish_text(folder / "index.html", page, replace=True)
+    replace_file(folder / "index.html", page.encode())
     pictures.remove_unused()
     return data["notes"]
 
@@ -88,8 +91,8 @@ def _gather(points: Sequence[Point], pictures: Pictures, limit: int) -> dict[str
             }
         )
     return {
-        "title": Path(os.path.commonpath([run.directory for run in runs])).name or "Runs",
-        "notes": list(_notes(points, limit, [metric for metric in stored if metric not in metrics])),
+        "title": Path(os.path.commonpath([str(run.directory) for run in runs])).name or "Runs",
+        "notes": list(_notes(points, limit, [metric for metric in stored if metric not in metrics], grid)),
         "varied": list(points[0].varied),
         "points": [_describe(point) for point in points],
         "metrics": summaries,
@@ -105,7 +108,7 @@ def _distinct_names(metrics: Sequence[Metric]) -> list[str]:
 
 
 def _describe(point: Point) -> dict[str, Any]:
-    manifest, progress = point.run.manifest, point.run.progress()
+    manifest, progress = point.run.manifest, progress_of(point.run)
     return {
         "label": point.label,
         "values": list(point.varied.values()),
@@ -126,11 +129,10 @@ def _model_name(run: Run) -> str:
     )
 
 
-def _notes(points: Sequence[Point], limit: int, outdated: Sequence[Metric]) -> Iterator[str]:
+def _notes(points: Sequence[Point], limit: int, outdated: Sequence[Metric], grid: Grid) -> Iterator[str]:
     if (rows := max(point.run.manifest.rows for point in points)) > limit:
         yield f"Only the first {limit:,} of {rows:,} prompts are listed (--limit). Means cover them all."
     for metric in outdated:
         yield f"{metric.name} is not shown: its code has changed since it was run. Score again."
-    lost = (p.run for p in points if takes_images(p.run) and Inputs(p.run).source is None)
-    for path in dict.fromkeys(run.manifest.data["path"] for run in lost):
-        yield f"Input images are not shown: {path} is gone or has changed."
+    for path in grid.lost_inputs:
+        yield f"Input images are not shown where {path} is gone or has changed."

@@ -1,7 +1,7 @@
-"""The scores kept with a run: `.work/scores/NAME.json` names a metric, and `IDENTITY/` has its chunks.
+"""The scores kept with a run: `NAME.json` names a metric, and `IDENTITY/` has a page for each block of rows.
 
 Each score carries a digest of the sample that earned it, so it can never pass to another. Digests cost a
-read of the images, and are compared only when the chunk's files have changed since.
+read of the images, and are compared only when the block's files have changed since.
 """
 
 import json
@@ -10,18 +10,15 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import asdict
 from itertools import compress, repeat
-from pathlib import Path
 from typing import NamedTuple
 
 import pyarrow as pa
 import xxhash
 
-from jobs.evaluation.destination import replace_file
 from jobs.evaluation.records import Record
 from jobs.evaluation.scoring.scorer import Metric, Scorer
 from jobs.plan.naming import plain
 from jobs.store import Run
-from jobs.store.files import names_in, publish_text
 from jobs.store.schema import keys_of
 from pipelines.contract import Key
 from prompt_utils.errors import RowError
@@ -42,46 +39,44 @@ Marks = dict[Key, Mark]
 
 def stored_metrics(run: Run) -> list[Metric]:
     """The latest under each name."""
-    folder = run.work / "scores"
-    names = (name for name in names_in(folder) if name.endswith(".json"))
-    return [Metric(**json.loads((folder / name).read_bytes())) for name in names]
+    names = (name for name in run.scores.names() if name.endswith(".json"))
+    return [Metric(**json.loads(data)) for name in names if (data := run.scores.get(name))]
 
 
 def read_marks(run: Run, identity: str) -> Iterator[Marks]:
-    """For each chunk in turn, those that still belong to its samples."""
-    return (_Page(run, identity, chunk).valid() for chunk in run.chunks)
+    """For each block in turn, those that still belong to its samples."""
+    return (_Page(run, identity, block).valid() for block in run.grid.blocks)
 
 
 def holds_replaced_samples(run: Run, identity: str) -> bool:
-    pages = (_Page(run, identity, chunk) for chunk in run.chunks)
+    pages = (_Page(run, identity, block) for block in run.grid.blocks)
     return any(len(page.valid()) < len(page.marks) for page in pages)
 
 
 def fill_sheet(
     run: Run, scorer: Scorer, on_progress: Callable[[int], object], *, again: bool
 ) -> Iterator[Marks]:
-    """As `read_marks`, but each chunk's good samples that have no score, or an error, are scored first."""
+    """As `read_marks`, but each block's good samples that have no score, or an error, are scored first."""
     metric = scorer.metric
-    folder = run.work / "scores"
-    (folder / metric.identity).mkdir(parents=True, exist_ok=True)
-    for name in names_in(folder / metric.identity) if again else ():
-        (folder / metric.identity / name).unlink()
-    publish_text(folder / f"n-{plain(metric.name)}.json", json.dumps(asdict(metric)), replace=True)
-    for chunk in run.chunks:
-        yield _Page(run, metric.identity, chunk).fill(scorer, on_progress)
+    if again:
+        run.scores.delete_tree(metric.identity)
+    run.scores.make_folder(metric.identity)
+    run.scores.put(f"n-{plain(metric.name)}.json", json.dumps(asdict(metric)).encode())
+    for block in run.grid.blocks:
+        yield _Page(run, metric.identity, block).fill(scorer, on_progress)
 
 
 class _Page:
-    """One chunk's marks."""
+    """One block's marks."""
 
-    def __init__(self, run: Run, identity: str, chunk: int) -> None:
-        self._run, self._chunk = run, chunk
-        self._path = run.work / "scores" / identity / f"{chunk:06d}.json"
-        self._stamp = _stamp([run.part(chunk), *run.journals(chunk)])
+    def __init__(self, run: Run, identity: str, block: int) -> None:
+        self._run, self._block = run, block
+        self._key = f"{identity}/{block:06d}.json"
+        self._stamp = run.block_stamp(block)
         self._is_current = False
         self.marks: Marks = {}
-        with suppress(FileNotFoundError, ValueError):  # A damaged page is scored again.
-            stored = json.loads(self._path.read_bytes())
+        with suppress(ValueError):  # A damaged page is scored again.
+            stored = json.loads(run.scores.get(self._key) or b"")
             self._is_current = stored["stamp"] == self._stamp
             self.marks = {
                 (row, sample): Mark(digest, score, error)
@@ -98,7 +93,7 @@ class _Page:
     def fill(self, scorer: Scorer, on_progress: Callable[[int], object]) -> Marks:
         self.marks = self.valid()
         scored = {key for key, mark in self.marks.items() if mark.error is None}
-        wanted = len(self._run.span(self._chunk)) * self._run.manifest.samples
+        wanted = len(self._run.grid.rows_of(self._block)) * self._run.manifest.samples
         if len(scored) == wanted or (scored and scored.issuperset(self._good_keys())):
             if not self._is_current:
                 self._save()
@@ -121,19 +116,19 @@ class _Page:
         return self.marks
 
     def _good_keys(self) -> Iterator[Key]:
-        table = self._run.chunk_table(self._chunk, _KEY_COLUMNS)
+        table = self._run.block_table(self._block, _KEY_COLUMNS)
         return compress(keys_of(table), _are_good(table))
 
     def _good_samples(self, columns: Sequence[str]) -> Iterator[tuple[Key, str, Record]]:
         """Each with its digest, and a record of these columns."""
         needed = list({*_KEY_COLUMNS, "image", *_DIGESTED, *columns})
-        for batch in self._run.chunk_batches(self._chunk, needed):
+        for batch in self._run.block_batches(self._block, needed):
             samples = zip(keys_of(batch), _digests(batch), batch.select(columns).to_pylist(), strict=True)
             yield from compress(samples, _are_good(batch))
 
     def _save(self) -> None:
         page = {"stamp": self._stamp, "marks": [key + mark for key, mark in self.marks.items()]}
-        replace_file(self._path, json.dumps(page, check_circular=False).encode())
+        self._run.scores.put(self._key, json.dumps(page, check_circular=False).encode())
 
 
 def _are_good(table: pa.Table | pa.RecordBatch) -> list[bool]:
@@ -159,12 +154,3 @@ def _digests(batch: pa.RecordBatch) -> list[str]:
             cells = [cell or b"" for cell in column.to_pylist()]
             parts += [[len(cell).to_bytes(8) for cell in cells], cells]
     return [xxhash.xxh3_128_hexdigest(b"".join(sample))[:16] for sample in zip(*parts, strict=True)]
-
-
-def _stamp(paths: list[Path]) -> list[list[int]]:
-    stamps = []
-    for path in paths:
-        with suppress(FileNotFoundError):
-            status = path.stat()
-            stamps.append([status.st_size, status.st_mtime_ns])
-    return stamps

@@ -84,12 +84,12 @@ def group_rows(run: Run, columns: Sequence[str]) -> Mapping[Group, Sequence[int]
 
 
 def tally_run(run: Run, pages: Iterable[Marks], groups: Mapping[Group, Sequence[int]]) -> dict[Group, Tally]:
-    """`pages` has each chunk's marks. Only a few numbers for each row outlive its page."""
+    """`pages` has each block's marks. Only a few numbers for each row outlive its page."""
     counts, sums = np.empty((run.manifest.rows, len(COUNTS)), np.int32), np.empty(run.manifest.rows)
-    for chunk, marks in zip(run.chunks, pages, strict=True):
-        span = run.span(chunk)
+    for block, marks in zip(run.grid.blocks, pages, strict=True):
+        span = run.grid.rows_of(block)
         place = slice(span.start, span.stop)
-        counts[place], sums[place] = _count_chunk(run, chunk, marks)
+        counts[place], sums[place] = _count_block(run, block, marks)
 
     scored = counts[:, COUNTS.index("scored")]
     means = np.divide(sums, scored, out=sums, where=scored > 0)
@@ -103,9 +103,9 @@ def tally_run(run: Run, pages: Iterable[Marks], groups: Mapping[Group, Sequence[
     return whole | {group: tally(np.asarray(rows)) for group, rows in groups.items()}
 
 
-def _count_chunk(run: Run, chunk: int, marks: Marks) -> tuple[np.ndarray, list[float]]:
+def _count_block(run: Run, block: int, marks: Marks) -> tuple[np.ndarray, list[float]]:
     """Each row's COUNTS, and the sum of its scores."""
-    span, samples = run.span(chunk), run.manifest.samples
+    span, samples = run.grid.rows_of(block), run.manifest.samples
     scores: list[list[float]] = [[] for _ in span]
     for (row, _), mark in marks.items():
         if mark.score is not None:
@@ -113,7 +113,7 @@ def _count_chunk(run: Run, chunk: int, marks: Marks) -> tuple[np.ndarray, list[f
     scored = np.fromiter(map(len, scores), int)
     stored, failed = np.full_like(scored, samples), np.zeros_like(scored)
     if len(marks) < len(span) * samples:  # Only good samples have marks, so a full page says it all.
-        table = run.chunk_table(chunk, ["row", "error"])
+        table = run.block_table(block, ["row", "error"])
         offsets = np.array(table["row"].to_pylist(), int) - span.start
         have_failed = np.array(table["error"].is_valid().to_pylist(), bool)
         stored, failed = (np.bincount(each, minlength=len(span)) for each in (offsets, offsets[have_failed]))
@@ -143,7 +143,7 @@ def compare(
 
 def _paired_gap(point: Point, tally: Tally, best_point: Point, best: Tally) -> Estimate:
     """Pairing cancels how hard each prompt is, so it tells apart points whose own intervals overlap."""
-    if len({each.run.manifest.settings["data.contents"] for each in (point, best_point)}) > 1:
+    if not point.has_rows_of(best_point):
         return Estimate()
     _, ours, theirs = np.intersect1d(tally.rows, best.rows, assume_unique=True, return_indices=True)
     return student(_floats(np.take(tally.prompt_means, ours) - np.take(best.prompt_means, theirs)))

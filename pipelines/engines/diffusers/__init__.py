@@ -21,5 +21,7 @@ KIND = EngineKind(
     check=check,
     preview=lambda task, request: drawn_prompt(request),
     neutral_options=("offload", "compile", "unused_weights"),
+    hub_marker="model_index.json",
+    computes_with=("diffusers", "transformers"),
     library="diffusers",
 )

@@ -19,6 +19,7 @@ KIND = EngineKind(
     preview=preview,
     joins_stages=joins_stages,
     shares_weights=True,
+    computes_with=("torch",),
     draws_with_system_prompt=True,
     neutral_options=NEUTRAL_OPTIONS,
 )

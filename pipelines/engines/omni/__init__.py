@@ -55,6 +55,7 @@ KIND = EngineKind(
     # Its AR stage embeds the ids itself, and would drop prompt_embeds.
     rich_inputs=("prompt_token_ids", "additional_information", "mm_processor_kwargs"),
     neutral_options=deployment.NEUTRAL_OPTIONS,
+    computes_with=("vllm-omni", "vllm"),
     library="vllm_omni",
     extra="omni",
 )

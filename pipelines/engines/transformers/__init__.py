@@ -3,6 +3,7 @@
 from pipelines.contract import Engine, EngineKind
 from pipelines.engines import chat
 from pipelines.settings import Task
+from prompt_utils.dialogue import built_in_wording
 from prompt_utils.errors import SettingsError
 
 # Arguments of `from_pretrained` that a setting of ours fills in.
@@ -41,6 +42,8 @@ KIND = EngineKind(
     load=_load,
     check=_check,
     preview=chat.preview,
+    computes_with=("transformers",),
+    wording=lambda task: built_in_wording(task.preset),
     rich_inputs=chat.RICH_INPUTS,
     neutral_options=("attn_implementation", "experts_implementation", "max_memory"),
 )

@@ -3,6 +3,7 @@
 from pipelines.contract import Engine, EngineKind
 from pipelines.engines import chat
 from pipelines.settings import Task
+from prompt_utils.dialogue import built_in_wording
 
 # Arguments of `vllm.LLM` that a setting of ours fills in.
 _SET_ELSEWHERE = {
@@ -31,6 +32,8 @@ KIND = EngineKind(
     load=_load,
     check=lambda task: chat.check(task, _SET_ELSEWHERE),
     preview=chat.preview,
+    computes_with=("vllm",),
+    wording=lambda task: built_in_wording(task.preset),
     rich_inputs=chat.RICH_INPUTS,
     neutral_options=(
         "compilation_config",

@@ -1,52 +1,18 @@
-"""Pinning down which weights a name means today."""
+"""Pinning down which weights a name on the hub means today."""
 
-import hashlib
-import json
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from fnmatch import fnmatch
 from functools import partial
 from pathlib import Path
 
-from pipelines.engines import is_users_class
+from pipelines.engines import engine_kind
 from pipelines.engines.diffusers.lora import HubLora, split_scale
 from pipelines.settings import StageSettings, Task
 from prompt_utils.errors import SettingsError
 
 LORA_PINS = "dit.lora_pins"  # Among a run's settings: what each name from the hub meant when it began.
-# Logs and results that are dropped beside a checkpoint do not make it another model.
-_MODEL_FILES = (
-    *("*.safetensors", "*model*.bin", "*lora*.bin", "*.gguf", "*.model", "*.tiktoken", "*.jinja", "*.py"),
-    *("*config.json", "*index.json", "*token*.json", "chat_template*", "vocab*", "merges.txt"),
-)
-_WINDOWS, _WINDOW_BYTES = 256, 4096
-_WHOLE_BYTES = 32 << 20
-
-
-def local_digest(path: Path) -> str:
-    """Of a model folder or a single file. Large files are sampled at evenly spaced places."""
-    digest = hashlib.sha256()
-    for file in _model_files(path) if path.is_dir() else [path]:
-        size = file.stat().st_size
-        digest.update(os.fsencode(f"{file.relative_to(path)} {size} "))
-        with file.open("rb", buffering=0) as content:
-            if size <= _WHOLE_BYTES:
-                digest.update(content.read())
-                continue
-            for window in range(_WINDOWS):
-                content.seek((size - _WINDOW_BYTES) * window // (_WINDOWS - 1))
-                digest.update(content.read(_WINDOW_BYTES))
-    return digest.hexdigest()[:16]
-
-
-def _model_files(folder: Path) -> Iterable[Path]:
-    index = folder / "model_index.json"
-    components = json.loads(index.read_bytes()) if index.is_file() else ()
-    folders = [folder, *(folder / name for name in components if (folder / name).is_dir())]
-    files = (file for parent in folders for file in parent.iterdir() if file.is_file())
-    return sorted(file for file in files if any(fnmatch(file.name, pattern) for pattern in _MODEL_FILES))
 
 
 class HubUnreachable(SettingsError):
@@ -58,7 +24,7 @@ def hub_stages(task: Task) -> dict[str, StageSettings]:
     return {
         name: stage
         for name, stage in task.stages.items()
-        if not is_users_class(str(stage.engine))
+        if engine_kind(str(stage.engine)).hub_marker
         and not os.path.exists(str(stage.model))
         and not re.fullmatch("[0-9a-f]{40}", stage.revision or "")
     }
@@ -68,14 +34,14 @@ def hub_commit(name: str, stage: StageSettings) -> str:
     """The commit that a hub id resolves to, from the local cache when the hub is out of reach."""
     from huggingface_hub import hf_hub_download
 
-    marker = "model_index.json" if stage.engine == "diffusers" else "config.json"
+    marker = str(engine_kind(str(stage.engine)).hub_marker)
     with _asking_hub(f"{name}.model={stage.model} is not a folder", f"a hub model with a readable {marker}"):
         return Path(hf_hub_download(str(stage.model), marker, revision=stage.revision)).parent.name
 
 
 def hub_loras(task: Task) -> list[str]:
     """The entries of `dit.lora` that name the hub, without their scales."""
-    if task.dit is None or is_users_class(str(task.dit.engine)):
+    if task.dit is None or not engine_kind(str(task.dit.engine)).hub_marker:
         return []
     sources = (split_scale(entry)[0] for entry in task.dit.lora or ())
     return [source for source in sources if HubLora.named(source)]
@@ -90,8 +56,7 @@ def pin_lora(source: str, fetch: bool = True) -> str:
     with _asking_hub(f"dit.lora={source} is not a file or folder", "a readable LoRA on the hub"):
         file = lora.weights()
         if fetch:
-            path = Path(hf_hub_download(lora.repo, file, revision=lora.revision))
-            commit = path.parents[file.count("/")].name
+            commit = lora.download().parents[file.count("/")].name
         else:
             commit = hf_hub_download(lora.repo, file, revision=lora.revision, dry_run=True).commit_hash
     return f"{lora.repo}@{commit}/{file}"

@@ -1,4 +1,4 @@
-"""A slot: one worker as its supervisor sees it, through however many processes that takes."""
+"""One worker as its supervisor sees it, through however many processes that takes."""
 
 import os
 import signal
@@ -13,8 +13,10 @@ from pathlib import Path
 
 import psutil
 
-from jobs.workers.events import Activity, Event, Failure, Goodbye, Orders, Saved
-from jobs.workers.shares import Share
+from jobs.store import Store
+from jobs.store.leases import Leases, WorkerId
+from jobs.workers.messages import Activity, Event, Failure, Goodbye, Saved, WorkerConfig
+from jobs.workers.placement import Placement
 
 _DEFAULT_ENVIRONMENT = {
     "HF_HUB_DISABLE_TELEMETRY": "1",
@@ -30,13 +32,14 @@ _DEFAULT_ENVIRONMENT = {
 _CRASHES_GENERATING, _CRASHES_OTHERWISE = 8, 3
 
 
-class Slot:
-    def __init__(self, orders: Orders, share: Share, logs: Path) -> None:
-        self.orders, self._share = orders, share
-        self.log = logs / f"{orders.presence.worker}.log"
+class WorkerProcess:
+    def __init__(self, config: WorkerConfig, placement: Placement, logs: Path) -> None:
+        self.config, self._placement = config, placement
+        self.log = logs / f"{config.worker.token}.log"
         self.activity: Activity | None = None
         self.goodbye: Goodbye | None = None
         self.heard = time.monotonic()
+        self._leases: dict[Store, Leases] = {plan.run.directory: plan.run.leases for plan in config.plans}
         self._crashes = 0
         self._saved, self._renewed, self._rate = 0, self.heard, 0.0
         self.start()
@@ -49,14 +52,17 @@ class Slot:
         with self.log.open("ab") as log, theirs:
             self.process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "jobs.workers.worker", str(theirs.fileno())],
-                env=_DEFAULT_ENVIRONMENT | os.environ | self._share.environment | {"PYTHONPATH": search_path},
+                env=_DEFAULT_ENVIRONMENT
+                | os.environ
+                | self._placement.environment
+                | {"PYTHONPATH": search_path},
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,
             )
-        self.tell(self.orders)
+        self.tell(self.config)
 
     def tell(self, message: object) -> None:
         with suppress(OSError):
@@ -74,7 +80,7 @@ class Slot:
         match event:
             case Activity(directory, "left"):
                 self.activity = None
-                self.orders.presence.withdraw(directory)
+                self._withdraw(directory)
             case Activity():
                 self.activity = event
             case Saved(_, done, failed):
@@ -87,39 +93,40 @@ class Slot:
 
     def renew_lease(self) -> None:
         elapsed = time.monotonic() - self._renewed
-        if self.activity is None or elapsed < min(5.0, self.orders.presence.lease_seconds / 4):
+        if self.activity is None or elapsed < self.config.worker.renewal_seconds:
             return
         weight = 1.0 if not self._rate else elapsed / (elapsed + 120)
         self._rate += weight * (self._saved / elapsed - self._rate)
         self._saved, self._renewed = 0, time.monotonic()
         with suppress(OSError):  # On a full disk, the worker's own error says more.
-            replace(self.orders.presence, rate=self._rate).renew(self.activity.directory)
+            self._leases[self.activity.directory].renew(self.config.worker, self._rate)
 
-    def after_crash(self) -> list[Failure]:
+    def after_crash(self, *, hung: bool) -> list[Failure]:
         """Give up on the current run if it only ever crashes. What is left is started again."""
         self._crashes += 1
         self.heard = time.monotonic()
-        generating = self.activity and self.activity.doing == "generating"
+        doing = self.activity.doing if self.activity else "starting"
         failures = []
-        if self._crashes >= (_CRASHES_GENERATING if generating else _CRASHES_OTHERWISE):
+        if self._crashes >= (_CRASHES_GENERATING if doing == "generating" else _CRASHES_OTHERWISE):
             code = self.process.returncode
             how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
+            how = f"made no progress within hang_seconds while {doing}" if hung else how
             message = f"The worker {how}, {self._crashes} times in a row."
             lost = self._drop_plans(self.activity.directory if self.activity else None)
             failures = [Failure(directory, message) for directory in lost]
             self._crashes = 0
-            self.leave()
-        if self.activity:
-            self.activity = replace(self.activity, doing="waiting")
+        # Its chunks are free at once, and the next process is another worker to everyone else.
+        self.leave()
+        self.config = replace(self.config, worker=WorkerId.new(self.config.worker.lease_seconds))
         return failures
 
-    def _drop_plans(self, directory: Path | None) -> list[Path]:
+    def _drop_plans(self, directory: Store | None) -> list[Store]:
         """Those that need the directory, or all of them."""
-        plans = self.orders.plans
+        plans = self.config.plans
         lost = [
             p for p in plans if directory in (None, p.run.directory, p.thoughts and p.thoughts.run.directory)
         ]
-        self.orders = replace(self.orders, plans=[plan for plan in plans if plan not in lost])
+        self.config = replace(self.config, plans=[plan for plan in plans if plan not in lost])
         return [plan.run.directory for plan in lost if not plan.is_shared]
 
     def end_processes(self) -> None:
@@ -143,7 +150,11 @@ class Slot:
         except (OSError, psutil.Error):
             return False
 
+    def _withdraw(self, directory: Store) -> None:
+        with suppress(OSError):  # It runs out by itself.
+            self._leases[directory].withdraw(self.config.worker)
+
     def leave(self) -> None:
         if self.activity:
-            self.orders.presence.withdraw(self.activity.directory)
+            self._withdraw(self.activity.directory)
             self.activity = None

@@ -6,20 +6,60 @@ import shlex
 import signal
 import subprocess
 import sys
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from jobs import ROOT
+from jobs.cli import program
 from jobs.plan.config import SlurmSettings
 from jobs.plan.points import COMMAND_VARIABLE, Invocation
-from jobs.store.files import unique_name
-from jobs.workers.shares import ATTEMPT_VARIABLE
+from jobs.plan.resume import Verdict
+from jobs.store import Store
+from jobs.store.base import unique_name
+from jobs.store.directories import log_folder
+from jobs.workers.placement import ATTEMPT_VARIABLE
+from pipelines.engines.pins import unreachable_models
 from prompt_utils.errors import SettingsError
+from prompt_utils.redaction import redact
 
 _WARNING_SECONDS = 60  # Slurm may send the signal up to a minute earlier still.
 
 
 class SlurmError(OSError):
     """A Slurm command is missing, or has refused."""
+
+
+def submit_job(invocation: Invocation, verdicts: Sequence[Verdict]) -> None:
+    jobs, root = [verdict.draft.job for verdict in verdicts], verdicts[0].draft.root
+    config = jobs[0].config
+    if config.workers == "auto":
+        raise SettingsError("launcher=slurm needs a number of tasks, as in workers=16.")
+    for verdict in verdicts:
+        unreachable_models(verdict.task)
+    gpus = config.slurm.gpus
+    if gpus is None and jobs[0].point.typed("platform") != "cpu" and _cluster_has_gpus():
+        gpus = max(job.task.devices_needed for job in jobs)
+    # Someone may submit a dry run's script, and `jobs.status` must then not advise another dry run.
+    real = [override for override in invocation.overrides if not override.lstrip("+").startswith("dry_run=")]
+    script = batch_script(config.slurm, gpus or 0, replace(invocation, overrides=real), root)
+    if config.dry_run:
+        print(f"\nThe script, for an array of {config.workers} and one last task that waits for it:")
+        print(redact(script))
+        return
+    logs = log_folder(root)
+    is_first = not logs.exists()  # Otherwise queued tasks may be counting on the folder.
+    try:
+        *arrays, last = submit(script, int(config.workers), config.slurm.throttle, logs)
+    except SlurmError:
+        if is_first:
+            with suppress(OSError):
+                logs.rmdir()  # `jobs.status` takes it to mean that the job is in the queue.
+        raise
+    print(f"Submitted job {', '.join(arrays)} ({config.workers} tasks), and job {last} to finish after it.")
+    print(f"Watch it:  {program('status')} {shlex.quote(str(root))}")
+    print(f"Cancel it: scancel {last} {' '.join(arrays)}")
 
 
 def _run(*command: str, script: str | None = None) -> str:
@@ -39,7 +79,7 @@ def _quote(word: str) -> str:
     return shlex.quote(word).replace("\r", "'$'\\r''")
 
 
-def batch_script(settings: SlurmSettings, gpus: int, invocation: Invocation, root: Path) -> str:
+def batch_script(settings: SlurmSettings, gpus: int, invocation: Invocation, root: Store) -> str:
     """The script of every task. Arguments given to it are further overrides."""
     if "\\" in str(root):
         raise SettingsError(
@@ -85,7 +125,7 @@ def batch_script(settings: SlurmSettings, gpus: int, invocation: Invocation, roo
     )
 
 
-def _hydra_quote(path: Path) -> str:
+def _hydra_quote(path: Store) -> str:
     return "'" + str(path).replace("'", "\\'").replace("${", "\\${") + "'"
 
 
@@ -97,7 +137,7 @@ def _ask(*command: str) -> str:
         return ""
 
 
-def cluster_has_gpus() -> bool:
+def _cluster_has_gpus() -> bool:
     return "gpu" in (_ask("sinfo", "--noheader", "--format=%G") or "gpu")
 
 

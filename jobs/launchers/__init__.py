@@ -1,0 +1,1 @@
+"""Carrying out a job: here, on Slurm, or as a dry run."""

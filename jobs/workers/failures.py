@@ -1,0 +1,76 @@
+"""Telling a job that cannot go on from a few bad rows."""
+
+from jobs.store import Run, progress_of
+from jobs.store.schema import cause_of
+from jobs.workers.requests import PendingSample
+
+LIKE_FAILURES = 50  # So many rows in a row, failing for one cause, mean that the job is at fault.
+_LIKE_CRASHES = 5  # Fewer, since the model is loaded again after each.
+_CRASHES_OF_ONE_ROW = 3
+_GOING_ON = "If only these rows are at fault, the same command goes on from here."
+
+
+class JobError(RuntimeError):
+    """The job cannot go on, and the message says all there is to say."""
+
+
+class EngineCrashed(Exception):
+    """The engine raised while it held these samples. It has been closed."""
+
+    def __init__(self, reason: str, samples: list[PendingSample]) -> None:
+        super().__init__(reason)
+        self.samples = samples
+
+
+class EngineLost(Exception):
+    """A crashed engine cannot be loaded again in this process, as after a CUDA error."""
+
+
+class FailureStreaks:
+    """The failures since the last good sample. Those of samples that had failed before are no news."""
+
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._has_good = False
+        self._rows_by_cause: dict[str, set[int]] = {}
+        self._crashes: list[tuple[int, str]] = []
+
+    def note(self, sample: PendingSample, error: str | None, by_engine: bool) -> None:
+        if error is None:
+            self._has_good = True
+            if self._rows_by_cause or self._crashes:
+                self._rows_by_cause, self._crashes = {}, []
+            return
+        # A corpus may well have a stretch of dead links, but not at the start of a run that has nothing yet.
+        if sample.claim.has_failed(sample.key) or (self._has_good and not by_engine):
+            return
+        rows = self._rows_by_cause.setdefault(cause_of(error) if by_engine else "", set())
+        rows.add(sample.key[0])
+        if len(rows) >= LIKE_FAILURES:
+            self._stop_unless_explained(sample, error, by_engine)
+
+    def _stop_unless_explained(self, sample: PendingSample, error: str, by_engine: bool) -> None:
+        if not by_engine and progress_of(self._run, audit=False, logs=False).done:
+            self._has_good = True
+            return
+        raise JobError(
+            f"{LIKE_FAILURES} rows in a row have failed. "
+            f"The last, {sample.row.place}, with: {error}\n{_GOING_ON}"
+        )
+
+    def note_crash(self, sample: PendingSample, reason: str) -> None:
+        self._crashes.append((sample.key[0], reason))
+        if len({row for row, _ in self._crashes}) >= _LIKE_CRASHES and not sample.claim.has_failed(
+            sample.key
+        ):
+            raise JobError(
+                f"The engine has raised on {_LIKE_CRASHES} rows in a row. "
+                f"The last, {sample.row.place}, with: {reason}\n{_GOING_ON}"
+            )
+
+    def hopeless(self, sample: PendingSample) -> str | None:
+        """The error for a sample whose row has just crashed the engine with several others."""
+        reasons = [reason for row, reason in self._crashes if row == sample.key[0]]
+        if len(reasons) < _CRASHES_OF_ONE_ROW:
+            return None
+        return f"crashed the engine: on other samples of this row, with {reasons[-1]}"
