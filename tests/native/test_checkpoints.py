@@ -207,6 +207,13 @@ def test_any_part_that_does_not_fit_stops_the_job_with_advice(part):
         list(NativeEngine(job, source).stream(foxes(1), job))
 
 
+def test_a_checkpoint_saved_in_float32_runs_in_bfloat16_on_an_accelerator(tmp_path, monkeypatch):
+    monkeypatch.setattr("pipelines.engines.native.engine.find_devices", lambda *_: [torch.device("meta")])
+    folder = variant(tmp_path, {"dtype": "float32", "torch_dtype": "float32"})
+    job = replace(task("text2text", ar={}, model=str(folder), dtype=None), platform="cuda")
+    assert KIND.load(job).model.decoder.embedding.dtype == torch.bfloat16
+
+
 def test_weights_beyond_main_memory_are_refused_before_any_is_read(tmp_path):
     job = task("text2text", ar={}, model=str(variant(tmp_path, {"vocab_size": 2**40})))
     with pytest.raises(SettingsError, match=r"does not fit in memory.*ar\.dtype=bfloat16"):

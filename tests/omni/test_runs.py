@@ -8,7 +8,7 @@ import shutil
 import subprocess
 import sys
 import time
-from contextlib import closing, suppress
+from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 
 import numpy as np
@@ -329,3 +329,27 @@ def test_weights_that_do_not_fit_give_advice(checkpoint, tmp_path, stage):
     (huge / "config.json").write_text(json.dumps(config))
     run = Run(huge, tmp_path, DRAWINGS, "+modality=text2img", f"+topology={stage}").finish(2)
     assert "does not fit in memory" in run.output and f"{stage}.quantization=fp8" in run.output
+
+
+RANK = """
+import sys, torch
+from pipelines.engines.omni.loopback import confine_rendezvous
+
+confine_rendezvous()
+torch.distributed.init_process_group("gloo", "tcp://localhost:29500", rank=int(sys.argv[1]), world_size=2)
+torch.distributed.all_reduce(total := torch.ones(1))
+print(int(total), flush=True)
+sys.stdin.read()
+"""
+
+
+def test_several_ranks_meet_on_loopback(checkpoint):
+    """The CPU platform has one rank, so these are plain processes."""
+    with ExitStack() as stack:
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+        ranks = [
+            stack.enter_context(subprocess.Popen([sys.executable, "-c", RANK, rank], cwd=ROOT, **pipes))
+            for rank in "01"
+        ]
+        assert [rank.stdout.readline() for rank in ranks] == ["2\n", "2\n"]
+        assert listeners() == {"127.0.0.1"}
