@@ -14,7 +14,7 @@ from jobs.plan.overrides import GROUPS, KEY_TYPES, likely_keys, refuse_expanded_
 from jobs.plan.points import Invocation, expand
 from jobs.plan.presets import describe_presets
 from prompt_utils.errors import SettingsError
-from prompt_utils.redaction import without_secrets
+from prompt_utils.redaction import redact, without_secrets
 
 _EXAMPLES = """\
 examples:
@@ -83,7 +83,7 @@ def main(arguments: Sequence[str]) -> int:
         return 0
     if options.cfg:
         configs = [without_secrets(asdict(point.config)) for point in expand(invocation)]
-        print(yaml.safe_dump_all(configs, sort_keys=False, allow_unicode=True), end="")
+        print(redact(yaml.safe_dump_all(configs, sort_keys=False, allow_unicode=True)), end="")
         return 0
     return launch(invocation).exit_code
 

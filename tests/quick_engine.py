@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import multiprocessing
 import os
 import signal
 import subprocess
@@ -19,8 +20,15 @@ def note(event, **details):
 
 
 class QuickEngine:
+    is_process_spoiled = False  # As after a CUDA error, which no new engine in the process survives.
+
     def __init__(self, task):
         stage = task.ar or task.dit
+        self.is_dead = False
+        if stage.model == "never-loads":
+            time.sleep(600)
+        if QuickEngine.is_process_spoiled:
+            raise RuntimeError("device-side assert triggered")
         if stage.model == "unloadable":
             raise RuntimeError("these weights are damaged")
         devices = os.environ.get("CUDA_VISIBLE_DEVICES")
@@ -29,20 +37,44 @@ class QuickEngine:
 
     def stream(self, requests, task):
         requests = iter(requests)
-        while batch := list(itertools.islice(requests, (task.ar or task.dit).batch_size or 1)):
+        stage = task.ar or task.dit
+        size = task.window if stage.options.get("fills_its_window") else stage.batch_size or 1
+        while batch := list(itertools.islice(requests, size)):
             note("batch", stage=task.topology, keys=[request.key for request in batch])
             if delay := float(os.environ.get("ENGINE_DELAY", 0)):
                 time.sleep(delay)
-            yield from [self.answer(request, task) for request in reversed(batch)]
+            for result in [self.answer(request, task) for request in reversed(batch)]:
+                yield from result if isinstance(result, list) else [result]
 
     def answer(self, request, task):
+        if self.is_dead:
+            raise RuntimeError("the engine is dead")
         match request.prompt:
             case "segfault":
                 os.kill(os.getpid(), signal.SIGSEGV)
             case "hang" if not os.path.exists("awake"):
                 time.sleep(600)
-            case "raise":
+            case "raise" | "spoil":
+                self.is_dead, QuickEngine.is_process_spoiled = True, request.prompt == "spoil"
                 raise RuntimeError("the device fell off the bus")
+            case "wait":
+                while not os.path.exists("go"):
+                    time.sleep(0.02)
+            case "drop":
+                return []
+            case "twice":
+                return [Result(request.key, text=f"twice|{request.seed}"), Result(request.key, text="again")]
+            case "surrogate":
+                return Result(request.key, text="\ud83d")
+            case "wide":
+                return Result(request.key, image=Image.new("RGB", (20_000, 1)))
+            case "leak":
+                return Result(request.key, error=f"denied: {task.ar.options['token']} is not valid")
+            case "fork":
+                child = multiprocessing.get_context("fork").Process(target=time.sleep, args=[600])
+                child.start()
+                child.terminate()
+                child.join()
             case "refuse" if not os.environ.get("ENGINE_MENDED"):
                 return Result(request.key, error="refused: it asked for that")
         if task.dit:
@@ -58,7 +90,14 @@ class QuickEngine:
                 request.key, recaption=f"{request.prompt}, seen by {request.seed}", finish_reason="stop"
             )
         mark = os.environ.get("ENGINE_MARK", "")
-        return Result(request.key, text=f"{request.prompt}|{request.seed}{mark}", finish_reason="stop")
+        mark += "".join(f" {image.getpixel((0, 0))}" for image in request.images)
+        tokens = min(len(request.prompt), task.ar.max_tokens or 1000)  # One for each character.
+        return Result(
+            request.key,
+            text=f"{request.prompt}|{request.seed}{mark}",
+            finish_reason="stop" if tokens == len(request.prompt) else "length",
+            output_tokens=tokens,
+        )
 
     def close(self):
         pass

@@ -7,16 +7,23 @@ import sys
 import time
 from typing import NamedTuple
 
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
 from jobs import ROOT, generate, status
 from jobs.cli import run_command
+from jobs.store import open_store
 
 ENGINE = "tests.quick_engine.QuickEngine"
 TEXT = ("+modality=text2text", f"ar.engine={ENGINE}")
 IMAGE = ("+modality=text2img", f"ar.engine={ENGINE}", f"dit.engine={ENGINE}")
 PROVENANCE = ("input_hash", "code_hash", "device_seconds")
+LOOK = ("+modality=img2text", f"ar.engine={ENGINE}", "prompt=look")
+
+on_disk_and_s3 = pytest.mark.parametrize(
+    "job", ["disk", pytest.param("s3", marks=pytest.mark.s3)], indirect=True
+)
 
 
 class Ended(NamedTuple):
@@ -37,17 +44,25 @@ def wait_until(condition, seconds=120):
 
 
 class Job:
-    def __init__(self, folder, capsys):
+    def __init__(self, folder, capsys, out):
         self.folder, self.capsys = folder, capsys
-        self.input, self.out = folder / "prompts.jsonl", folder / "out"
+        self.input, self.out = folder / "prompts.jsonl", out
         self.processes = []
 
     def write(self, prompts):
         prompts = [f"prompt {row}" for row in range(prompts)] if isinstance(prompts, int) else prompts
         self.input.write_text("".join(json.dumps({"prompt": prompt}) + "\n" for prompt in prompts))
 
+    def append(self, prompts):
+        with self.input.open("a") as file:
+            file.writelines(json.dumps({"prompt": prompt}) + "\n" for prompt in prompts)
+
+    @property
+    def store(self):
+        return open_store(self.out)
+
     def arguments(self, *overrides):
-        return [f"data.path={self.input}", f"output.dir={self.out}", *overrides]
+        return [f"++data.path={self.input}", f"++output.dir={self.out}", *overrides]
 
     def call(self, main, *arguments):
         self.capsys.readouterr()
@@ -61,9 +76,9 @@ class Job:
     def status(self):
         return json.loads(self.call(status.main, self.out, "--json").output)
 
-    def start(self, *overrides, **environment):
+    def start(self, *overrides, inside=(), **environment):
         process = subprocess.Popen(
-            [sys.executable, "-m", "jobs.generate", *self.arguments(*overrides)],
+            [*inside, sys.executable, "-m", "jobs.generate", *self.arguments(*overrides)],
             env={**os.environ, "PYTHONPATH": str(ROOT), **environment},
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
@@ -73,8 +88,10 @@ class Job:
         return process
 
     def rows(self, directory=None):
-        parts = sorted(((directory or self.out) / "data").glob("[!.]*"))
-        return [row for part in parts for row in pq.read_table(part).to_pylist()]
+        data = open_store(directory or self.out) / "data"
+        return [
+            row for name in data.names() for row in pq.read_table(pa.BufferReader(data.get(name))).to_pylist()
+        ]
 
     def results(self, directory=None):
         """Without what tells how and when each was made."""
@@ -94,7 +111,7 @@ class Job:
 
     def assert_whole(self, rows, samples=1, failed=()):
         """Each sample is there exactly once, with its seed and its own prompt's result."""
-        found = self.rows()
+        found = sorted(self.rows(), key=lambda row: (row["row"], row["sample"]))
         wanted = [(row, sample, seed_of(row, sample)) for row in range(rows) for sample in range(samples)]
         assert [(row["row"], row["sample"], row["seed"]) for row in found] == wanted
         assert {row["row"] for row in found if row["error"]} == set(failed)

@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 from jobs import ROOT
-from tests.running.job import IMAGE, TEXT, wait_until
+from tests.running.job import IMAGE, TEXT, on_disk_and_s3, wait_until
 
 
 def family_of(process):
@@ -33,15 +33,16 @@ def send(processes, number):
 
 
 @pytest.mark.slow
+@on_disk_and_s3
 def test_fifty_kills_lose_nothing_and_redo_only_the_batches_in_flight(job):
-    rows, batch, chance = 1500, 2, random.Random(4)
+    rows, batch, chance = 1000, 2, random.Random(4)
     job.write(rows)
     # With an hour's lease, a restart that waited for one would never finish.
     command = (*IMAGE, "samples=2", f"dit.batch_size={batch}", "lease_seconds=3600")
     in_flight = 0
     for _ in range(50):
         workers, before = chance.randint(1, 4), len(job.trace("batch"))
-        process = job.start(*command, f"workers={workers}", ENGINE_DELAY="0.03")
+        process = job.start(*command, f"workers={workers}", ENGINE_DELAY="0.05")
         if chance.random() < 0.8:
             wait_until(lambda: len(job.trace("batch")) > before)  # noqa: B023
         time.sleep(chance.uniform(0, 0.4))
@@ -64,6 +65,7 @@ def test_fifty_kills_lose_nothing_and_redo_only_the_batches_in_flight(job):
         *(pytest.param(names, marks=pytest.mark.slow) for names in ("SIGTERM", "SIGUSR1", "SIGUSR1 SIGTERM")),
     ],
 )
+@on_disk_and_s3
 def test_a_signal_saves_finished_rows_and_leaves_no_child(job, names):
     job.write(["a", "b", "c", "hang", "e"])
     process = job.start(*TEXT, ENGINE_HELPER="1")
@@ -80,6 +82,7 @@ def test_a_signal_saves_finished_rows_and_leaves_no_child(job, names):
 
 
 @pytest.mark.slow
+@on_disk_and_s3
 def test_a_stopped_worker_changes_no_committed_row(job):
     job.write(32)
     late = job.start(*TEXT, "lease_seconds=1", ENGINE_DELAY="0.2", ENGINE_MARK=" late")
@@ -97,7 +100,7 @@ def test_a_stopped_worker_changes_no_committed_row(job):
 
 def test_a_worker_without_work_loads_no_model(job):
     job.write(["hang"])
-    job.start(*TEXT)
+    job.start(*TEXT, "lease_seconds=4")
     wait_until(job.requested)
     code, output = job.run(*TEXT)
     assert code == 0
@@ -106,6 +109,7 @@ def test_a_worker_without_work_loads_no_model(job):
 
 
 @pytest.mark.parametrize("poison", ["segfault", pytest.param("hang", marks=pytest.mark.slow)])
+@on_disk_and_s3
 def test_a_deadly_row_is_isolated_and_fails_alone(job, poison):
     job.write([poison if row == 6 else f"prompt {row}" for row in range(40)])
     assert job.run(*TEXT, "ar.batch_size=4", "workers=2", "hang_seconds=2").code == 3
@@ -115,11 +119,12 @@ def test_a_deadly_row_is_isolated_and_fails_alone(job, poison):
 
 
 @pytest.mark.slow
+@on_disk_and_s3
 def test_32_processes_create_one_run(job):
     job.write(200)
     processes = [job.start(*IMAGE) for _ in range(32)]
     assert [process.wait() for process in processes] == [0] * 32, [p.stdout.read() for p in processes]
-    assert sorted(path.name for path in job.out.iterdir()) == [".work", "data", "run.json"]
+    assert job.store.names() == ["data", "run.json"]
     job.assert_whole(200)
     assert len(job.requested()) == 200
 
@@ -172,3 +177,45 @@ def test_tasks_of_one_array_do_not_retry_each_other(job, monkeypatch):
         assert job.run(*TEXT).code == 3
     assert job.requested().count((0, 0)) == 2
     assert json.loads((job.out / "run.json").read_text())["format_version"] == 2
+
+
+@on_disk_and_s3
+def test_a_kill_redoes_at_most_a_second_of_text(job):
+    job.write(["a", "b", "c", "hang", "e"])
+    process = job.start(*TEXT)
+    wait_until(lambda: (3, 0) in job.requested() and job.status()["done"] == 3)
+    send(family_of(process), signal.SIGKILL)
+    process.wait()
+    (job.folder / "awake").touch()
+    assert job.run(*TEXT).code == 0
+    job.assert_whole(5)
+    assert job.requested() == [(0, 0), (1, 0), (2, 0), (3, 0), (3, 0), (4, 0)]
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can make a pid namespace")
+@on_disk_and_s3
+def test_a_container_that_restarts_within_its_lease_finishes_the_run(job):
+    job.write(["hang" if row == 20 else f"prompt {row}" for row in range(64)])
+    container = ("unshare", "--pid", "--mount-proc", "--kill-child")
+    first = job.start(*TEXT, "lease_seconds=8", inside=container)
+    wait_until(lambda: (20, 0) in job.requested())
+    send(family_of(first), signal.SIGKILL)
+    (job.folder / "awake").touch()
+    assert job.start(*TEXT, "lease_seconds=8", inside=container).wait() == 0
+    job.assert_whole(64)
+
+
+def test_a_worker_holds_no_more_than_its_share_of_a_small_job(job):
+    job.write(["hang"] * 64)
+    job.start(*TEXT, "ar.options.fills_its_window=true", SLURM_ARRAY_TASK_COUNT="4")
+    wait_until(job.requested)
+    assert len(job.requested()) <= 4
+
+
+@pytest.mark.slow
+def test_one_prompts_samples_are_shared_among_workers(job):
+    job.write(1)
+    assert job.start(*IMAGE, "samples=200", "workers=3", ENGINE_DELAY="0.05").wait() == 0
+    job.assert_whole(1, 200)
+    assert len({batch["pid"] for batch in job.trace("batch")}) == 3

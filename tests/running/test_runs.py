@@ -5,7 +5,7 @@ import datasets
 import pytest
 
 from jobs import generate
-from tests.running.job import ENGINE, IMAGE, TEXT, seed_of, wait_until
+from tests.running.job import ENGINE, IMAGE, TEXT, on_disk_and_s3, seed_of, wait_until
 
 
 @pytest.mark.parametrize("image_format", ["png", "webp", "jpeg"])
@@ -21,6 +21,7 @@ def test_datasets_shows_the_pictures(job, image_format):
     assert (shown[0]["image"].format.lower(), shown[0]["image"].size) == (image_format, (8, 8))
 
 
+@on_disk_and_s3
 def test_bad_rows_fail_alone_and_only_they_are_retried(job, monkeypatch):
     job.input.write_text(
         '{"prompt": "a"}\n{"prompt": \n{"prompt": " "}\n{"prompt": "refuse"}\n{"prompt": "e"}\n'
@@ -86,6 +87,7 @@ def test_a_model_folder_is_known_by_its_files(job):
     assert job.run(*TEXT, f"ar.model={model}").code == 2
 
 
+@on_disk_and_s3
 def test_a_run_that_never_made_a_row_gives_way_to_mended_settings(job):
     job.write(2)
     code, output = job.run(*TEXT, "ar.model=unloadable")
