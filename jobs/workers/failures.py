@@ -31,18 +31,17 @@ class FailureStreaks:
 
     def __init__(self, run: Run) -> None:
         self._run = run
-        self._has_good = False
+        self.has_read_a_row = False
         self._rows_by_cause: dict[str, set[int]] = {}
         self._crashes: list[tuple[int, str]] = []
 
     def note(self, sample: PendingSample, error: str | None, by_engine: bool) -> None:
         if error is None:
-            self._has_good = True
             if self._rows_by_cause or self._crashes:
                 self._rows_by_cause, self._crashes = {}, []
             return
-        # A corpus may well have a stretch of dead links, but not at the start of a run that has nothing yet.
-        if sample.claim.has_failed(sample.key) or (self._has_good and not by_engine):
+        # A corpus may well have a stretch of dead links. That is the job's fault only if nothing can be read.
+        if sample.claim.has_failed(sample.key) or (self.has_read_a_row and not by_engine):
             return
         rows = self._rows_by_cause.setdefault(cause_of(error) if by_engine else "", set())
         rows.add(sample.key[0])
@@ -51,7 +50,7 @@ class FailureStreaks:
 
     def _stop_unless_explained(self, sample: PendingSample, error: str, by_engine: bool) -> None:
         if not by_engine and progress_of(self._run, audit=False, logs=False).done:
-            self._has_good = True
+            self.has_read_a_row = True
             return
         raise JobError(
             f"{LIKE_FAILURES} rows in a row have failed. "

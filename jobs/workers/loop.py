@@ -105,9 +105,12 @@ class Pass:
         """A sample that cannot run is stored as failed here, and never reaches an engine."""
         for sample in samples:
             try:
-                yield sample, self._request(sample)
+                request = self._request(sample)
             except RowError as error:
                 self._store(sample, Result(sample.key, error=str(error)), by_engine=False)
+            else:
+                self._streaks.has_read_a_row = True
+                yield sample, request
 
     def _request(self, sample: PendingSample) -> Request:
         row, number = sample.row, sample.key[1]
