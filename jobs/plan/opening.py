@@ -115,7 +115,8 @@ def _shared_thoughts(point: Verdict, plan: Plan, invocation: Invocation, reused:
     directory = thoughts_folder(point.draft.root) / naming.identity(job, settings)
     draft = replace(point.draft, job=job, asked=settings, directory=directory, is_named_by_us=True)
     older = matching_run(draft, runs_under(thoughts_folder(reused.directory.parent))) if reused else None
-    return replace(_open(examine(draft, point.input), invocation, older), is_shared=True)
+    verdict = examine(draft, point.input, moved_from=point.run and point.run.manifest.data["path"])
+    return replace(_open(verdict, invocation, older), is_shared=True)
 
 
 def _new_manifest(verdict: Verdict, invocation: Invocation, reused: Run | None) -> Manifest:

@@ -43,17 +43,17 @@ class Verdict:
         return min(self.input.layout.rows, self.draft.job.data.limit or self.input.layout.rows)
 
 
-def examine(draft: Draft, input: Input | None = None) -> Verdict:
+def examine(draft: Draft, input: Input | None = None, moved_from: str | None = None) -> Verdict:
     """Raises SettingsError if the directory holds a run that this job would mix with.
 
-    `input` is for a run that must number its rows as another does.
+    `input` is for a run that must number its rows as another does, whose input lay at `moved_from`.
     """
     if not draft.is_named_by_us:
         return _examine(draft, input)
     reused = draft.job.config.reuse and open_store(draft.job.config.reuse)
     names = (draft.directory.name + f"-{n}" * (n > 1) for n in itertools.count(1))
     # The input may have been changed and changed back, or the run begun by a release with other names.
-    likely = [run.directory for run in siblings(draft) if _is_same_request(draft, run.manifest)]
+    likely = [run.directory for run in siblings(draft) if _is_same_request(draft, run.manifest, moved_from)]
     unlikely = (place for name in names if (place := draft.directory.parent / name) not in likely)
     for directory in itertools.chain(likely, unlikely):
         try:
@@ -70,9 +70,11 @@ def siblings(draft: Draft) -> list[Run]:
     return list(filter(None, (Run.find(parent / name) for name in parent.names() if name.startswith(stem))))
 
 
-def _is_same_request(draft: Draft, stored: Manifest) -> bool:
+def _is_same_request(draft: Draft, stored: Manifest, moved_from: str | None) -> bool:
     typed = [a.shown for a in draft.job.point.assignments if a.key == "data.path"]
-    is_same_path = stored.data["path"] == draft.job.data.path or (typed and typed[0] in stored.arguments)
+    is_same_path = stored.data["path"] in (draft.job.data.path, moved_from or "") or (
+        typed and typed[0] in stored.arguments
+    )
     return bool(is_same_path) and comparable(stored.asked) == draft.asked
 
 

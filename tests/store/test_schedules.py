@@ -17,6 +17,7 @@ from jobs.store.schema import keys_of
 from tests.store.support import batch, join, new_run
 
 ROWS = 3
+NOW = 2.0**40  # By any clock, a lease holds until the schedule takes it away.
 PART = "model://run/data/train-000000.parquet"
 
 
@@ -51,12 +52,12 @@ class ModelStore(Store):
 
     def stat(self, key):
         found = self._find(key)
-        return found and Stat(len(found[0]), 0.0, found[1], found[1])
+        return found and Stat(len(found[0]), NOW, found[1], found[1])
 
     def open(self, key):
         if (found := self._find(key)) is None:
             raise FileNotFoundError(key)
-        return pa.BufferReader(found[0]), Stat(len(found[0]), 0.0, found[1], found[1])
+        return pa.BufferReader(found[0]), Stat(len(found[0]), NOW, found[1], found[1])
 
     def names(self, folder=""):
         self.world.step()
