@@ -1,4 +1,4 @@
-"""Runs and sweeps on disk, finished or not. Every call reads what is there at that moment."""
+"""Runs and sweeps on a disk or in a bucket, finished or not. Every call reads what is there then."""
 
 import os
 import warnings
@@ -13,12 +13,13 @@ from jobs import store
 from jobs.evaluation.export.write import export
 from jobs.evaluation.inputs import Inputs
 from jobs.evaluation.points import Point, find_points
-from jobs.evaluation.records import LIGHT_COLUMNS, PUBLIC_COLUMNS, as_row
+from jobs.evaluation.records import LIGHT_COLUMNS, PUBLIC_COLUMNS, ROW_COLUMNS, as_row
 from jobs.evaluation.report.build import write_report
 from jobs.evaluation.scoring.function import ScoreFunction
 from jobs.evaluation.scoring.scores import ScoreOptions, score_points
 from jobs.evaluation.scoring.sheet import read_marks, stored_metrics
-from jobs.store.files import unique_name
+from jobs.store.base import unique_name
+from jobs.store.locations import resolved
 from jobs.store.schema import keys_of, schema_of
 
 if TYPE_CHECKING:
@@ -32,7 +33,7 @@ StrPath = str | os.PathLike[str]
 class _Results:
     """What can be done to a run and to a sweep alike."""
 
-    directory: Path
+    directory: Path | str  # A URL for a run in a bucket.
 
     def score(
         self,
@@ -62,15 +63,17 @@ class _Results:
             )
         return pandas.DataFrame([_settings_of(line.point) | line.as_json() for line in scores.lines])
 
-    def report(self, to: StrPath, *, limit: int | None = None) -> Path:
+    def report(self, to: StrPath, *, limit: int | None = None) -> Path | str:
         """As `jobs.report`. Returns the page."""
-        write_report(find_points([self.directory]), Path(to), limit)
-        return Path(to).expanduser() / "index.html"
+        write_report(find_points([self.directory]), to, limit)
+        return as_location(store.open_store(to) / "index.html")
 
-    def export(self, layout: str, to: StrPath, *, samples: int | None = None, partial: bool = False) -> Path:
+    def export(
+        self, layout: str, to: StrPath, *, samples: int | None = None, partial: bool = False
+    ) -> Path | str:
         """As `jobs.export`. Returns `to`."""
-        print(*export(self.directory, layout, Path(to), samples=samples, partial=partial), sep="\n")
-        return Path(to).expanduser()
+        print(*export(self.directory, layout, to, samples=samples, partial=partial), sep="\n")
+        return as_location(store.open_store(to))
 
 
 class Run(_Results):
@@ -83,7 +86,7 @@ class Run(_Results):
 
     @property
     def progress(self) -> store.Progress:
-        return self._stored().progress()
+        return store.progress_of(self._stored())
 
     def __len__(self) -> int:
         progress = self.progress
@@ -92,7 +95,7 @@ class Run(_Results):
     def __iter__(self) -> Iterator[dict[str, Any]]:
         run = self._stored()
         inputs = Inputs(run)
-        for batch, scores in _scored_batches(run, PUBLIC_COLUMNS, _score_names(run)):
+        for batch, scores in _scored_batches(run, ROW_COLUMNS, _score_names(run)):
             for index, record in enumerate(batch.to_pylist()):
                 row = as_row(record, inputs)
                 row["scores"] = {name: each[index] for name, each in scores.items()}
@@ -127,7 +130,7 @@ class Sweep(_Results):
     """Iterating gives its runs, in the order of their settings."""
 
     def __iter__(self) -> Iterator[Run]:
-        return (Run(point.run.directory) for point in find_points([self.directory]))
+        return (Run(as_location(point.run.directory)) for point in find_points([self.directory]))
 
     def __len__(self) -> int:
         return len(store.find_runs(self.directory))
@@ -135,27 +138,30 @@ class Sweep(_Results):
     @property
     def points(self) -> dict[str, Run]:
         """By label, such as `dit.guidance=3 dit.steps=8`."""
-        return {point.label: Run(point.run.directory) for point in find_points([self.directory])}
+        return {point.label: Run(as_location(point.run.directory)) for point in find_points([self.directory])}
 
     def to_pandas(self) -> "pandas.DataFrame":
         """All the runs' tables, with a column for each setting that varies."""
         import pandas
 
         frames = (
-            Run(point.run.directory).to_pandas().assign(point=point.label, **_settings_of(point))
+            Run(as_location(point.run.directory)).to_pandas().assign(point=point.label, **_settings_of(point))
             for point in find_points([self.directory])
         )
         return pandas.concat(frames, ignore_index=True)
 
 
 def open_run(directory: StrPath) -> Run:
-    return Run(store.Run.open(Path(directory).expanduser().resolve()).directory)
+    return Run(as_location(store.Run.open(resolved(directory)).directory))
 
 
 def open_sweep(directory: StrPath) -> Sweep:
-    directory = Path(directory).expanduser().resolve()
     store.find_runs(directory)
-    return Sweep(directory)
+    return Sweep(as_location(resolved(directory)))
+
+
+def as_location(place: store.Store) -> Path | str:
+    return place.local_path or str(place)
 
 
 def _score_names(run: store.Run) -> dict[str, str]:
@@ -168,9 +174,9 @@ def _scored_batches(
 ) -> Iterator[tuple[pa.RecordBatch, dict[str, list[float | None]]]]:
     """Each batch, and by name the stored scores of its records."""
     sheets = {name: read_marks(run, identity) for name, identity in names.items()}
-    for chunk in run.chunks:
+    for block in run.grid.blocks:
         pages = {name: next(sheet) for name, sheet in sheets.items()}
-        for batch in run.chunk_batches(chunk, columns):
+        for batch in run.block_batches(block, columns):
             found = {name: map(page.get, keys_of(batch)) for name, page in pages.items()}
             yield batch, {name: [mark and mark.score for mark in marks] for name, marks in found.items()}
 

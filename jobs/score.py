@@ -7,11 +7,12 @@ from collections.abc import Sequence
 from contextlib import redirect_stdout
 from pathlib import Path
 
-from jobs.cli import run_command
+from jobs.cli import program, run_command
 from jobs.evaluation.points import find_points
 from jobs.evaluation.scoring.judge import JudgeError
 from jobs.evaluation.scoring.scores import ScoreOptions, score_points
 from jobs.evaluation.scoring.table import describe_scores
+from jobs.plan.overrides import refuse_expanded_braces
 
 _EPILOG = """\
 scorers:
@@ -30,13 +31,13 @@ exit codes: 0 all scored, 1 fatal, 2 bad settings, 3 some samples failed, are mi
 
 def main(arguments: Sequence[str]) -> int:
     parser = argparse.ArgumentParser(
-        prog="python -m jobs.score",
+        prog=program("score"),
         description=__doc__,
         epilog=_EPILOG,
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     add = parser.add_argument
-    add("directory", type=Path, metavar="DIR")
+    add("directory", metavar="DIR")
     add("overrides", nargs="*", metavar="key=value", help="settings of vqa's img2text job")
     add("--scorer", required=True, metavar="NAME")
     add("--reference", metavar="COLUMN", help="the input column with the right answer, or a list of them")
@@ -55,6 +56,7 @@ def main(arguments: Sequence[str]) -> int:
     )
     add("--json", action="store_true", help="print one JSON object")
     options = vars(parser.parse_intermixed_args(arguments))
+    refuse_expanded_braces(options["overrides"])
     directory, scorer, as_json = (options.pop(name) for name in ("directory", "scorer", "json"))
 
     try:

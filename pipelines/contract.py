@@ -108,5 +108,11 @@ class EngineKind:
     rich_inputs: tuple[str, ...] = ()
     # Keys of `options` that change how results are computed but not the results: not fingerprinted.
     neutral_options: tuple[str, ...] = ()
+    # The file whose commit pins a hub model. With None, the engine takes `model` as a plain name.
+    hub_marker: str | None = "config.json"
+    # The distributions whose minor releases may change its results.
+    computes_with: tuple[str, ...] = ()
+    # Our own wording that it adds to a prompt. A run does not go on unasked with another.
+    wording: Callable[[Task], str] = lambda task: ""
     library: str | None = None  # A module that must be installed, and the extra that installs it.
     extra: str | None = None

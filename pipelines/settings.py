@@ -77,6 +77,10 @@ class Task:
         return "_".join(self.stages)
 
     @property
+    def devices_used(self) -> int:
+        return len({device for stage in self.stages.values() for device in stage.devices or [0]})
+
+    @property
     def devices_needed(self) -> int:
         return 1 + max(
             (device for stage in self.stages.values() for device in stage.devices or ()), default=0

@@ -13,12 +13,13 @@ from PIL import Image
 
 from jobs.evaluation.inputs import Inputs
 from jobs.store import SCHEMA, Run
-from jobs.workers.requests import load_images
 from prompt_utils.errors import RowError
 
 Record = dict[str, Any]
 
-PUBLIC_COLUMNS = [name for name in SCHEMA.names if name != "failed_in"]
+PUBLIC_COLUMNS = [name for name in SCHEMA.names if name not in ("failed_in", "input_hash", "input_stamp")]
+ROW_COLUMNS = [name for name in SCHEMA.names if name != "failed_in"]  # What `as_row` needs.
+_MOSTLY_NULL = ("token_logprobs", "tool_calls", "metrics")  # A null here hides no column of the input.
 LIGHT_COLUMNS = [name for name in PUBLIC_COLUMNS if name != "image"]
 
 
@@ -53,7 +54,9 @@ def as_row(record: Record, inputs: Inputs) -> dict[str, Any]:
     """The input's columns under the result's, with pictures decoded and `source` parsed."""
     source = json.loads(record["source"])
     row = {**source, **record, "source": source, "image": record["image"] and open_image(record)}
-    if refs := inputs.images(record["row"], record["sample"]):
+    row |= {name: source[name] for name in _MOSTLY_NULL if name in source and row[name] is None}
+    del row["input_hash"], row["input_stamp"]
+    if refs := inputs.images(record):
         with suppress(RowError):
-            row["input_images"] = load_images(refs)
+            row["input_images"] = [ref.load() for ref in refs]
     return row

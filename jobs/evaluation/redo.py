@@ -6,25 +6,29 @@ import os
 import shlex
 from collections.abc import Sequence
 from contextlib import closing
-from pathlib import Path
+from dataclasses import replace
+from datetime import date
 
-from jobs.cli import run_command
+from jobs.cli import program, run_command
 from jobs.evaluation.inputs import takes_images
 from jobs.evaluation.points import typed_settings
 from jobs.evaluation.records import Record, image_suffix
 from jobs.generate import parse_arguments
-from jobs.plan.agreement import agree
 from jobs.plan.drafts import draft_all
 from jobs.plan.naming import OUTPUTS
 from jobs.plan.overrides import KEY_TYPES
-from jobs.plan.revisions import LORA_PINS, pinned_loras
+from jobs.plan.resume import examine
 from jobs.reader.columns import VALUE_ROLES
+from jobs.reader.hashing import pictures_of
 from jobs.store import Run
 from jobs.store.images import encode_image
-from jobs.workers.requests import build_request, earlier_thought, image_refs, load_images, seed_for
+from jobs.store.locations import resolved
+from jobs.workers.requests import build_request, earlier_thought, load_pictures, seed_for
 from pipelines.contract import RICH_INPUTS, Result
+from pipelines.engines.pins import LORA_PINS, pinned_loras
 from pipelines.topology import Engines, steps_of, with_thought
 from prompt_utils.errors import RowError, SettingsError
+from prompt_utils.redaction import HIDDEN
 
 _LONGEST_ARGUMENT = 4000
 _OF_THE_WHOLE_RUN = (
@@ -36,6 +40,7 @@ _OF_THE_WHOLE_RUN = (
     "samples=",
     "workers=",
     "launcher=",
+    "reuse=",
 )
 _NOT_PLAIN_TEXT = frozenset((*RICH_INPUTS, "messages", "body"))
 
@@ -47,7 +52,7 @@ class RedoCommands:
         self._run = run
         manifest = run.manifest
         settings, typed = manifest.settings, typed_settings(run)
-        self._start = f"cd {shlex.quote(manifest.working_directory)} && python -m "
+        self._start = f"cd {shlex.quote(manifest.working_directory)} && "
         kept = [each for each in manifest.arguments if not each.lstrip("+").startswith(_OF_THE_WHOLE_RUN)]
         if not typed.keys() & {
             "data.path",
@@ -60,11 +65,11 @@ class RedoCommands:
         }:
             kept.append("model=demo")  # It stood in unasked, which it will not do for a prompt.
         detected = (key for key in settings if key.endswith((".engine", ".revision")))
-        kept += [f"{key}={settings[key]}" for key in detected if manifest.asked.get(key) != settings[key]]
+        kept += [f"++{key}={settings[key]}" for key in detected if manifest.asked.get(key) != settings[key]]
         if pins := settings.get(LORA_PINS):
             loras = pinned_loras(settings["dit.lora"], pins)
-            kept.append(f"dit.lora={json.dumps(loras, ensure_ascii=False)}")
-        self._generate = f"{self._start}jobs.generate {shlex.join(kept)}"
+            kept.append(f"++dit.lora={json.dumps(loras, ensure_ascii=False)}")
+        self._generate = f"{self._start}{program('generate')} {shlex.join(kept)}"
         row_values = (f"data.{role}_column" for role in VALUE_ROLES if role != "seed")
         # A user's own config group may set `data.*` or `output.dir` where no argument shows it.
         has_own_group = any(key not in KEY_TYPES and ".options." not in key for key in typed)
@@ -76,9 +81,8 @@ class RedoCommands:
         if self._is_plain(record):
             return f"{self._generate} {shlex.quote('prompt=' + record['prompt'])} seed={record['seed']}"
         directory = shlex.quote(str(self._run.directory))
-        return (
-            f"{self._start}jobs.evaluation.redo {directory} --row {record['row']} --sample {record['sample']}"
-        )
+        which = f"--row {record['row']} --sample {record['sample']}"
+        return f"{self._start}python -m jobs.evaluation.redo {directory} {which}"
 
     def _is_plain(self, record: Record) -> bool:
         settings, prompt, source = self._run.manifest.settings, record["prompt"], json.loads(record["source"])
@@ -99,16 +103,19 @@ def redo(run: Run, index: int, sample: int) -> Result:
             f"The run has rows 0 to {manifest.rows - 1}, and samples 0 to {manifest.samples - 1}."
         )
     quoted = str(run.directory).replace("'", "\\'")
-    (draft,) = draft_all(parse_arguments([*manifest.arguments, f"output.dir='{quoted}'"])[0])[1]
-    steps = steps_of(agree(draft)[0])
-    (row,) = draft.input.source.read([range(index, index + 1)])
+    arguments = [each for each in manifest.arguments if not each.endswith(f"={HIDDEN}")]
+    (draft,) = draft_all(parse_arguments([*arguments, f"output.dir='{quoted}'"])[0])
+    verdict = examine(draft)
+    steps = steps_of(replace(verdict.task, began=date.fromisoformat(manifest.began)))
+    (row,) = verdict.input.read(range(index, index + 1))
+    stored = run.chunk_table(run.grid.chunk_of(index, sample), ["row", "sample", "seed"]).to_pylist()
+    # A reused sample keeps the seed that it had in its first run.
+    seeds = (record["seed"] for record in stored if (record["row"], record["sample"]) == (index, sample))
+    seed = next(seeds, seed_for(manifest.settings["seed"], row, sample))
     thought = earlier_thought(row, sample, steps)
     if error := row.error or (thought and thought.error):
         raise RowError(error)
-    images = load_images(image_refs(row, sample))
-    request = build_request(
-        row, sample, seed_for(manifest.settings["seed"], row, sample), images, thought, steps
-    )
+    request = build_request(row, sample, seed, load_pictures(pictures_of(row, sample)).images, thought, steps)
     with closing(Engines()) as engines:
         engines.load(steps)
         (result,) = engines.stream(steps, [request])
@@ -119,13 +126,13 @@ def redo(run: Run, index: int, sample: int) -> Result:
 
 def main(arguments: Sequence[str]) -> int:
     parser = argparse.ArgumentParser(prog="python -m jobs.evaluation.redo", description=__doc__)
-    parser.add_argument("directory", type=Path, metavar="RUN")
+    parser.add_argument("directory", metavar="RUN")
     parser.add_argument("--row", type=int, required=True)
     parser.add_argument("--sample", type=int, default=0)
     options = parser.parse_args(arguments)
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")  # As in a worker.
 
-    run = Run.open(options.directory.resolve())
+    run = Run.open(resolved(options.directory))
     try:
         result = redo(run, options.row, options.sample)
     except RowError as error:

@@ -1,81 +1,102 @@
-"""A draft: a job with its input opened and its directory chosen. Nothing is written yet."""
+"""A draft: a job with its input opened and its directory named. Nothing is written yet."""
 
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 from jobs.plan import naming
+from jobs.plan.code import forget_code
 from jobs.plan.fingerprint import forget_digests, result_settings
 from jobs.plan.job import Job, resolve
 from jobs.plan.points import Invocation, expand
-from jobs.reader import open_source
-from jobs.reader.rows import Source
-from jobs.store.manifest import FILE_NAME
+from jobs.reader.indexing import Indexer, Tasks, stored_layout
+from jobs.reader.layout import Layout
+from jobs.reader.locate import is_on_hub
+from jobs.reader.settings import DataSettings
+from jobs.store import Run, Store, open_store
+from jobs.store.directories import shared_work
+from jobs.store.once import do_here, do_once
 from jobs.store.run import runs_under
+from jobs.workers.placement import Attempt, slurm_tasks
 from prompt_utils.errors import SettingsError
-
-
-class Input:
-    """A source whose digest and length are found once, however many sweep points read it."""
-
-    def __init__(self, source: Source) -> None:
-        self.source = source
-        self.digest = source.digest()
-        self._rows: int | None = None
-
-    @property
-    def has_ids(self) -> bool:
-        return self.source.columns.get("id") != "(row number)"
-
-    def count(self) -> int:
-        if self._rows is None:
-            self._rows = self.source.count()
-        if not self._rows:
-            raise SettingsError("data.path holds no rows.")
-        return self._rows
 
 
 @dataclass(frozen=True)
 class Draft:
     job: Job
-    input: Input
+    indexer: Indexer
     asked: dict[str, Any]
-    directory: Path
+    attempt: Attempt
+    root: Store  # The run's directory, or its sweep's.
+    directory: Store
+    is_named_by_us: bool  # If so, a run of another input there means another directory, not a refusal.
+    layout_of_sweep: Layout | None = (
+        None  # Of a stored point with this input, whose row numbers a new one takes.
+    )
+
+    @property
+    def expected_workers(self) -> int:
+        workers = self.job.config.workers
+        return slurm_tasks() * (int(workers) if workers.isdecimal() else 1)
 
     @property
     def samples(self) -> int:
-        return self.job.config.samples or self.input.source.samples
+        return self.job.config.samples or self.indexer.source.samples
+
+    def at(self, directory: Store) -> "Draft":
+        return replace(
+            self, directory=directory, root=directory if self.root == self.directory else self.root
+        )
+
+    def share(self, tasks: Tasks) -> dict[str, Any]:
+        """Do them together with the other processes that run this command."""
+        if self.job.config.dry_run:
+            return do_here(tasks)
+        return do_once(shared_work(self.root), tasks, self.job.config.lease_seconds)
 
 
-def draft_all(invocation: Invocation) -> tuple[Path, list[Draft]]:
-    """The run's or the sweep's directory, and each point."""
+def draft_all(invocation: Invocation) -> list[Draft]:
     forget_digests()
+    forget_code()
     jobs = [resolve(point, invocation) for point in expand(invocation)]
-    inputs: dict[str, Input] = {}
-    drafts = []
-    for job in jobs:
-        opening = (job.data, job.config.prompt, job.task.preset.takes_images)
-        if repr(opening) not in inputs:
-            inputs[repr(opening)] = Input(open_source(*opening))
-        shared = inputs[repr(opening)]
-        _require_thoughts(job)
-        asked = result_settings(job, job.asked, shared.digest)
-        drafts.append(Draft(job, shared, asked, naming.default_run_directory(job, asked)))
-
     named = {job.config.output.dir for job in jobs}
     if len(named) > 1:
         raise SettingsError("output.dir is the parent of a sweep's points, and must be the same for all.")
-    default = naming.default_sweep_directory(jobs) if invocation.sweep else drafts[0].directory
-    root = Path(os.path.abspath(os.path.expanduser(named.pop() or default)))
-    if root.exists() and not root.is_dir():
+    output = named.pop()
+    indexers: dict[str, Indexer] = {}
+    drafts, attempt = [], Attempt.current()
+    for job in jobs:
+        _require_thoughts(job)
+        asked = result_settings(job, job.asked)
+        default = (
+            naming.default_sweep_directory(jobs) if invocation.sweep else naming.default_directory(job, asked)
+        )
+        root = open_store(output or default)
+        reading = repr((job.data, job.config.prompt, job.task.preset.modality))
+        if reading not in indexers:
+            data = _at_stored_commit(job.data, root, invocation.sweep)
+            indexers[reading] = Indexer(data, job.config.prompt, job.task.preset)
+        is_named_by_us = output is None and not invocation.sweep
+        drafts.append(Draft(job, indexers[reading], asked, attempt, root, root, is_named_by_us))
+
+    root = drafts[0].root
+    if root.local_path and os.path.isfile(root.local_path):
         raise SettingsError(f"output.dir={root} is a file. Name a folder.")
     if invocation.sweep:
-        return root, _place_points(root, drafts)
-    if (root / ".work" / "sweep").exists():
+        return _place_points(root, drafts)
+    if not Run.find(root) and any(Run.find(root / name) for name in root.names() if naming.is_point(name)):
         raise SettingsError(f"{root} holds a sweep. Add -m, or choose another output.dir.")
-    return root, [replace(drafts[0], directory=root)]
+    return drafts
+
+
+def _at_stored_commit(data: DataSettings, root: Store, is_sweep: bool) -> DataSettings:
+    """A run stays with the commit of a hub dataset that it began with, unless the user names another."""
+    if data.revision is not None or not is_on_hub(data.path):
+        return data
+    runs = runs_under(root) if is_sweep else filter(None, [Run.find(root)])
+    commits = (run.manifest.data.get("revision") for run in runs if run.manifest.data["path"] == data.path)
+    return replace(data, revision=next(filter(None, commits), None))
 
 
 def _require_thoughts(job: Job) -> None:
@@ -83,27 +104,31 @@ def _require_thoughts(job: Job) -> None:
     if job.task.ar or not preset.sections:
         return
     earlier = job.earlier_run
-    if earlier is None or earlier.settings["bot_task"] in ("auto", "vanilla"):
+    if earlier is None or earlier.manifest.settings["bot_task"] in ("auto", "vanilla"):
         raise SettingsError(
             f"topology=dit cannot do bot_task={preset.bot_task} itself. Choose topology=ar_dit,\n"
             "or bot_task=auto, or set data.path to an earlier run that holds the thoughts."
         )
 
 
-def _place_points(root: Path, drafts: Sequence[Draft]) -> list[Draft]:
+def _place_points(root: Store, drafts: Sequence[Draft]) -> list[Draft]:
     """A point keeps its directory when another key starts to vary and would give it a new name."""
-    if (root / FILE_NAME).exists():
+    if Run.find(root):
         raise SettingsError(f"{root} holds a single run. Choose another output.dir for a sweep.")
     named = [root / naming.point_name(draft.job) for draft in drafts]
-    spare = [run for run in runs_under(root) if run.directory not in named]
+    runs = {run.directory: run for run in runs_under(root)}
+    spare = [run for run in runs.values() if run.directory not in named]
+    with_input = {run.manifest.data["path"]: run for run in runs.values()}
+    paths = with_input.keys() & {draft.job.data.path for draft in drafts}
+    layouts = {path: stored_layout(with_input[path]) for path in paths}
     placed = []
     for draft, directory in zip(drafts, named, strict=True):
-        varied = {assignment.argument for assignment in draft.job.point.varied}
+        varied = {assignment.shown for assignment in draft.job.point.varied}
         same = [
             run for run in spare if run.manifest.asked == draft.asked and varied <= {*run.manifest.arguments}
         ]
-        if same and not directory.exists():
+        if same and directory not in runs:
             spare.remove(same[0])
             directory = same[0].directory
-        placed.append(replace(draft, directory=directory))
+        placed.append(replace(draft, directory=directory, layout_of_sweep=layouts.get(draft.job.data.path)))
     return placed

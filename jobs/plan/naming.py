@@ -7,11 +7,12 @@ from typing import Any
 
 from jobs.plan.job import Job
 from jobs.store.manifest import fingerprint_of
+from prompt_utils.redaction import is_secret
 
 OUTPUTS = Path("outputs")
 # These say how many results, or how they are computed. A sweep keeps its folder when they change.
 _OPERATIONAL = re.compile(
-    r"samples|workers|launcher|platform|dry_run|wait|trust_remote_code|\w+_seconds"
+    r"samples|workers|launcher|platform|dry_run|wait|reuse|accept_new_code|trust_remote_code|\w+_seconds"
     r"|slurm\..*|.*\.(limit|batch_size|devices|fetch_urls)"
 )
 
@@ -33,12 +34,11 @@ def _readable_name(job: Job) -> str:
 
 
 def identity(job: Job, settings: dict[str, Any]) -> str:
-    """A digest covers no pictures, so where they lie counts here. An earlier run may have seen some."""
-    place_matters = job.task.preset.takes_images or job.earlier_run
-    return fingerprint_of([settings, job.data.path if place_matters else None])
+    """The input counts by its path as it was typed, so that it may grow."""
+    return fingerprint_of([settings, job.config.data.path])
 
 
-def default_run_directory(job: Job, asked: dict[str, Any]) -> Path:
+def default_directory(job: Job, asked: dict[str, Any]) -> Path:
     return OUTPUTS / f"{_readable_name(job)}-{identity(job, asked)[:8]}"
 
 
@@ -46,15 +46,19 @@ def default_sweep_directory(jobs: Sequence[Job]) -> Path:
     """Adding a value to a swept key does not change it."""
     point = jobs[0].point
     terms = [
-        a.key if a in point.varied else a.argument
+        a.key if a in point.varied else a.shown
         for a in point.assignments
-        if not _OPERATIONAL.fullmatch(a.key)
+        if not _OPERATIONAL.fullmatch(a.key) and not is_secret(a.key)
     ]
     keys = "-".join(plain(assignment.key) for assignment in sorted(point.varied, key=lambda a: a.key))
     return OUTPUTS / f"sweep-{keys[:100] or 'point'}-{fingerprint_of(sorted(terms))[:8]}"
 
 
+def is_point(name: str) -> bool:
+    return "=" in name or name == "point"
+
+
 def point_name(job: Job) -> str:
-    terms = [f"{plain(a.key)}={plain(a.argument.partition('=')[2])}" for a in job.point.varied]
+    terms = [f"{plain(a.key)}={plain(a.shown.partition('=')[2])}" for a in job.point.varied]
     name = ",".join(terms) or "point"
     return name if len(name) <= 200 else f"{name[:190]}-{fingerprint_of(name)[:8]}"

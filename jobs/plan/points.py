@@ -14,8 +14,9 @@ from typing import Any, cast
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from jobs.cli import program
 from jobs.plan.config import Config, compose_groups, explain
-from jobs.plan.overrides import GROUPS, LITERAL_KEYS, MAX_POINTS, Assignment, parse_overrides
+from jobs.plan.overrides import GROUPS, LITERAL_KEYS, MAX_POINTS, Assignment, parse_overrides, without_secret
 from pipelines.hardware import detect_platform
 from prompt_utils.errors import SettingsError
 
@@ -38,7 +39,8 @@ class Invocation:
         """For a Slurm task, the command that submitted it."""
         if submitted := os.environ.get(COMMAND_VARIABLE):
             return submitted
-        return f"cd {shlex.quote(str(Path.cwd()))} && python -m jobs.generate {shlex.join(self.arguments)}"
+        arguments = shlex.join(map(without_secret, self.arguments))
+        return f"cd {shlex.quote(str(Path.cwd()))} && {program('generate')} {arguments}"
 
 
 @dataclass(frozen=True)
@@ -58,7 +60,8 @@ def expand(invocation: Invocation) -> list[Point]:
     if not 0 < math.prod(map(len, axes)) <= MAX_POINTS:
         raise SettingsError(f"A sweep must have from 1 to {MAX_POINTS:,} points.")
     varied_keys = {axis[0].key for axis in axes if len(axis) > 1}
-    detected = f"platform={detect_platform()}"
+    names_platform = any(axis[0].key == "platform" for axis in axes)
+    detected = {} if names_platform else {"platform": f"platform={detect_platform()}"}
 
     @functools.cache
     def composed(*choices: str) -> DictConfig:
@@ -67,7 +70,7 @@ def expand(invocation: Invocation) -> list[Point]:
     points = []
     for assignments in itertools.product(*axes):
         groups = {a.key: ("" if a.key in GROUPS else "+") + a.argument for a in assignments if a.is_group}
-        base = composed(*({"platform": detected} | groups).values())
+        base = composed(*(detected | groups).values())
         config = _assign(base, [a for a in assignments if not a.is_group])
         points.append(Point(config, assignments, [a for a in assignments if a.key in varied_keys]))
     return points

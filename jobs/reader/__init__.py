@@ -2,10 +2,11 @@
 
 from jobs.reader.files import is_remote, open_folder
 from jobs.reader.formats.table import unreadable_as_settings_error
-from jobs.reader.locate import is_run, locate
+from jobs.reader.locate import locate
 from jobs.reader.rows import Source
 from jobs.reader.settings import DataSettings, check_settings, with_template_file
 from jobs.reader.source import FileSource, PromptSource
+from jobs.store import Run
 from prompt_utils.errors import SettingsError
 
 __all__ = ["open_source"]
@@ -24,10 +25,10 @@ def open_source(data: DataSettings, prompt: str | None, takes_images: bool, draw
             raise SettingsError("This modality needs pictures. Set data.path to one, a folder or a table.")
         return PromptSource(prompt, data, draws)
     with unreadable_as_settings_error(data.path, OSError):
-        if is_run(data.path):
+        if run := Run.find_as_input(data.path):
             from jobs.reader.earlier import RunSource
 
-            return RunSource(data, prompt, takes_images, draws, open_source)
+            return RunSource(run, data, prompt, takes_images, draws)
         return FileSource(locate(data, prompt is not None, takes_images), data, prompt, takes_images, draws)
 
 

@@ -1,7 +1,7 @@
 """Turns a record into the row that a job runs."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, TypeGuard
 
 from jobs.reader.cells import (
     cell,
@@ -53,6 +53,12 @@ class RowBuilder:
         # Where a spreadsheet's error would reach the model as text.
         texts = [*self.prompt_columns, *roles.system, roles.values.get("negative_prompt")]
         self._formula_columns = [column for column in texts if is_sheet and column is not None]
+        # Most rows are a text prompt, with none of these beside it.
+        self._special = _RICH_INPUTS.union(
+            *({name, name.split(".")[0]} for name in [*roles.messages, *roles.system])
+        )
+        is_plain = not (takes_images or roles.values or roles.prompt in CONVERSATION_NAMES)
+        self._plain_column = roles.prompt if is_plain and roles.prompt else ""
 
     @property
     def prompt_columns(self) -> list[str]:
@@ -70,13 +76,17 @@ class RowBuilder:
         return {role: name for role, name in described.items() if name} | roles.values
 
     def build(self, index: int, record: Record) -> Row:
-        source = without_credentials(without_pictures(record.source))
+        source, fields = without_credentials(without_pictures(record.source)), record.fields
         row = Row(index, self._id(index, record), "", source, record.place)
         row.earlier, row.file, row.page = record.earlier, record.file, record.page
+        text = self._plain_column and fields.get(self._plain_column)
         try:
             if record.error:
                 raise RowError(record.error)
-            self._fill(row, record)
+            if _is_plain_text(text) and row.id.isascii() and self._special.isdisjoint(fields):
+                row.prompt = text
+            else:
+                self._fill(row, record)
         except RowError as error:
             row.error = storable(redact_urls(str(error)))
             row.id, row.prompt = storable(row.id), storable(row.prompt[:MAX_PROMPT_CHARS])
@@ -88,7 +98,8 @@ class RowBuilder:
     def _id(self, index: int, record: Record) -> str:
         columns = self.roles.id
         if len(columns) == 1:
-            return redact_urls(cell_text(record, columns[0]) or str(index))
+            value = record.fields.get(columns[0])
+            return redact_urls((value if type(value) is str else cell_text(record, columns[0])) or str(index))
         if not columns:
             return str(index) if record.key is None else redact_urls(record.key)
         parts = [cell_text(record, column) or "" for column in columns]
@@ -211,3 +222,8 @@ def _is_conversation(value: Any) -> bool:
     if isinstance(value, str):
         return value.startswith("[") and value[1:20].lstrip().startswith("{")
     return isinstance(value, list) and bool(value) and isinstance(value[0], dict)
+
+
+def _is_plain_text(value: Any) -> TypeGuard[str]:
+    """Whether it is a prompt that every check in `_fill` is sure to pass."""
+    return type(value) is str and value[:1].isalnum() and value.isascii() and len(value) <= MAX_PROMPT_CHARS

@@ -15,6 +15,7 @@ from jobs.reader.fetch import download
 from jobs.reader.files import File
 from jobs.reader.limits import MAX_IMAGE_FILE_BYTES, MAX_PIXELS
 from jobs.reader.pages import count_pages, is_pdf, open_page
+from jobs.reader.rows import InputChanged
 from prompt_utils.errors import RowError
 from prompt_utils.redaction import redact_urls
 
@@ -78,7 +79,7 @@ class Picture(ABC):
                 if image.width * image.height > MAX_PIXELS:
                     raise Image.DecompressionBombError
                 ImageOps.exif_transpose(image, in_place=True)
-                return _as_seen(image)
+                return as_seen(image)
         except RowError:
             raise
         except Image.DecompressionBombError as error:
@@ -92,7 +93,7 @@ class Picture(ABC):
     def _bytes(self) -> bytes:
         try:
             data = self.read()
-        except RowError:
+        except (RowError, InputChanged):
             raise
         except (OSError, ValueError) as error:
             raise RowError(self.problem() or f"unreadable image: {self.name}: {error}") from error
@@ -180,7 +181,7 @@ def _open(data: bytes) -> Image.Image:
     return Image.open(io.BytesIO(data), formats=FORMATS)
 
 
-def _as_seen(image: Image.Image) -> Image.Image:
+def as_seen(image: Image.Image) -> Image.Image:
     """Convert as a viewer shows it: a plain `convert` clips deep greys and uncovers transparent pixels."""
     if image.mode.startswith("I"):
         image = image.convert("I").point(lambda level: level / 257 + 0.5).convert("L")

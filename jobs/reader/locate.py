@@ -29,7 +29,7 @@ _BYTES_PER_NAME = 100
 
 
 @dataclass(frozen=True)
-class Input:
+class Located:
     root: Store
     selection: Selection
     files: Sequence[InputFile]
@@ -39,8 +39,8 @@ class Input:
     repository: str | None = None  # Set for a hub dataset. Its relative image paths start there.
 
 
-def is_run(path: str) -> bool:
-    return not path.startswith(HUB_PREFIX) and not is_hub_id(path) and bool(open_store(path).stat("run.json"))
+def is_on_hub(path: str | None) -> bool:
+    return path is not None and (path.startswith(HUB_PREFIX) or is_hub_id(path))
 
 
 def is_hub_id(path: str) -> bool:
@@ -48,7 +48,7 @@ def is_hub_id(path: str) -> bool:
     return bool(_HUB_ID.fullmatch(path)) and not os.path.lexists(path) and (is_url(path) or not is_file_name)
 
 
-def locate(data: DataSettings, has_prompt: bool, takes_images: bool) -> Input:
+def locate(data: DataSettings, has_prompt: bool, takes_images: bool) -> Located:
     path = str(data.path)
     if data.format not in (None, *FORMAT_NAMES):
         raise SettingsError(f"data.format={data.format} is not one of {', '.join(FORMAT_NAMES)}.")
@@ -77,10 +77,10 @@ def locate(data: DataSettings, has_prompt: bool, takes_images: bool) -> Input:
             f"This modality would not look at the pictures in {path}. Use img2text or img2img."
         )
     allowed = [repository or root.location] if is_remote(path) else None
-    return Input(root, selection, _stamped(root, selection), data, allowed, revision)
+    return Located(root, selection, _stamped(root, selection), data, allowed, revision)
 
 
-def _hub_dataset(data: DataSettings) -> Input:
+def _hub_dataset(data: DataSettings) -> Located:
     from jobs.reader.hub import find_dataset
 
     try:
@@ -89,7 +89,7 @@ def _hub_dataset(data: DataSettings) -> Input:
         raise SettingsError(f"{error}{_suggestion(str(data.path))}") from error
     root, selection = open_folder(found.root), Selection(found.names)
     each = replace(data, split=None, format=None)
-    return Input(
+    return Located(
         root, selection, _stamped(root, selection), each, found.folders, found.commit, found.folders[0]
     )
 

@@ -7,9 +7,10 @@ from typing import Any, Protocol
 from PIL.Image import Image
 
 from pipelines.contract import Overrides, Thought
+from prompt_utils.errors import SettingsError
 
 
-class InputChanged(Exception):
+class InputChanged(SettingsError):
     """An input file is no longer what its index describes. The message names it."""
 
 

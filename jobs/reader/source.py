@@ -26,7 +26,7 @@ from jobs.reader.formats.table import (
 )
 from jobs.reader.formats.tar import TarPicture
 from jobs.reader.images import FilePicture, is_picture_name, is_picture_or_pdf
-from jobs.reader.locate import Input
+from jobs.reader.locate import Located
 from jobs.reader.rows import FileIndex, InputChanged, InputFile, Row
 from jobs.reader.settings import DataSettings
 from jobs.reader.unused import UnusedInput
@@ -45,7 +45,7 @@ class FileSource:
     passed_over: Sequence[str]
 
     def __init__(
-        self, found: Input, data: DataSettings, prompt: str | None, takes_images: bool, draws: bool
+        self, found: Located, data: DataSettings, prompt: str | None, takes_images: bool, draws: bool
     ) -> None:
         self._input, self.files, self.revision = found, found.files, found.revision
         self._options = Options(found.data, takes_images, is_hub_dataset=found.repository is not None)

@@ -1,7 +1,10 @@
-"""The run directory: its schema, manifest, journals and Parquet files."""
+"""Where runs are kept. Only this package knows a run's paths. docs/run-directory.md gives the format."""
 
+from jobs.store.base import Store
+from jobs.store.locations import open_store
 from jobs.store.manifest import Manifest
-from jobs.store.run import Progress, Run, find_runs
+from jobs.store.progress import Progress, progress_of
+from jobs.store.run import Run, find_runs
 from jobs.store.schema import SCHEMA
 
-__all__ = ["SCHEMA", "Manifest", "Progress", "Run", "find_runs"]
+__all__ = ["SCHEMA", "Manifest", "Progress", "Run", "Store", "find_runs", "open_store", "progress_of"]

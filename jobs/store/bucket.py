@@ -6,6 +6,7 @@ import os
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any, BinaryIO
 
 import obstore
@@ -43,9 +44,10 @@ class BucketStore(Store):
     def _asking(self, key: str) -> Iterator[None]:
         try:
             yield
-        except (exceptions.BaseError, ValueError) as error:
+        except (exceptions.BaseError, FileNotFoundError, ValueError) as error:
             reason = redact(" ".join(str(error).partition("Debug source:")[0].split()))
-            raise OSError(f"{self / key}: {reason}") from error
+            kind = FileNotFoundError if isinstance(error, FileNotFoundError) else OSError
+            raise kind(f"{self / key}: {reason}") from error
 
     def get(self, key: str, span: range | None = None) -> bytes | None:
         with suppress(FileNotFoundError):
@@ -60,7 +62,7 @@ class BucketStore(Store):
                 raise ObjectChanged(f"{self / key} was rewritten while it was being read.") from None
 
     def stat(self, key: str) -> Stat | None:
-        with self._asking(key), suppress(FileNotFoundError):
+        with suppress(FileNotFoundError), self._asking(key):
             return _stat(obstore.head(self._client(), self._path(key))) if self._path(key) else None
         return None
 
@@ -122,9 +124,13 @@ class BucketStore(Store):
     def put(self, key: str, data: Data) -> None:
         self._write(key, data, "overwrite")
 
+    def upload(self, key: str, file: Path) -> None:
+        with self._asking(key):
+            obstore.put(self._client(for_large_writes=True), self._path(key), file)
+
     def delete(self, keys: Iterable[str]) -> None:
         for key in keys:  # Google and Azure end a bulk delete at the first object that is gone.
-            with self._asking(key), suppress(FileNotFoundError):
+            with suppress(FileNotFoundError), self._asking(key):
                 obstore.delete(self._client(), self._path(key))
 
     def delete_tree(self, folder: str) -> None:

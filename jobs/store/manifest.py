@@ -1,15 +1,13 @@
-"""`run.json`: what a run was generated with, and how much of it was asked for."""
+"""`run.json`: what a run is generated with, and how much of it was asked for."""
 
 import hashlib
 import json
-from dataclasses import asdict, dataclass
-from pathlib import Path
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from jobs.store.files import publish_text
-from prompt_utils.errors import SettingsError
+from jobs.store.chunks import Tier
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 FILE_NAME = "run.json"
 
 
@@ -20,15 +18,19 @@ def fingerprint_of(settings: Any) -> str:
 @dataclass(frozen=True, kw_only=True)
 class Manifest:
     format_version: int = FORMAT_VERSION
+    id: str  # Random. It tells this run from any other that has had its directory.
+    began: str  # The day, as YYYY-MM-DD.
     fingerprint: str
     settings: dict[str, Any]  # All that changes results, by dotted key, with model revisions.
     asked: dict[str, Any]  # The same before platform overrides, engine detection and pinning.
     platform: str
     versions: dict[str, str]
-    chunk_size: int
+    tiers: list[Tier]
     # The rest follows the latest command.
+    code: dict[str, dict[str, str]]  # By the `code_hash` of records, oldest first: what computed them.
+    weights: dict[str, list[str]]  # For each file of a local model or LoRA: its stamp and its hash.
     input_rows: int
-    input_samples: int  # 1, unless the input is an earlier run.
+    input_contents: str  # The same for runs over copies of one input.
     rows: int
     samples: int
     data: dict[str, Any]  # The `data.*` settings that reopen the input.
@@ -37,17 +39,14 @@ class Manifest:
     command: str  # The shell command that finishes it.
 
     @classmethod
-    def read(cls, directory: Path) -> "Manifest | None":
-        path = directory / FILE_NAME
-        try:
-            fields = json.loads(path.read_bytes())
-            if fields["format_version"] <= FORMAT_VERSION:
-                return cls(**fields)
-        except (FileNotFoundError, NotADirectoryError):
-            return None
-        except (ValueError, KeyError, TypeError) as error:
-            raise SettingsError(f"{path} is damaged, or is not genbatch's: {error!r}") from None
-        raise SettingsError(f"{path} has format version {fields['format_version']}. Upgrade genbatch.")
+    def from_fields(cls, fields: dict[str, Any]) -> "Manifest":
+        manifest = cls(**fields)
+        return replace(manifest, tiers=[Tier(*tier) for tier in manifest.tiers])
 
-    def write(self, directory: Path, *, replace: bool) -> None:
-        publish_text(directory / FILE_NAME, json.dumps(asdict(self), indent=2) + "\n", replace=replace)
+    def encode(self) -> bytes:
+        return (json.dumps(asdict(self), indent=2) + "\n").encode()
+
+
+def minor_release(version: str) -> str:
+    """As `code` names a library."""
+    return ".".join(version.split(".")[:2])

@@ -1,164 +1,337 @@
-"""Reading a run directory, finished or not."""
+"""A run's directory: where everything lies in it, and reading its records, finished or not."""
 
-import sys
-from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+import errno
+import json
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from pathlib import Path
-from typing import Any
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import pyarrow as pa
+import pyarrow.parquet as pq
 
-from jobs.store import journal
-from jobs.store.files import names_in
-from jobs.store.manifest import FILE_NAME, Manifest
-from jobs.store.parts import TALLY_COLUMNS, Tally, best_records, gather, read_part, read_tally
+from jobs.store.base import ObjectChanged, Stat, Store
+from jobs.store.catalog import Catalog, Listing
+from jobs.store.chunks import Chunk, Grid
+from jobs.store.leases import Leases
+from jobs.store.locations import SCHEMES, Location, is_url, open_store
+from jobs.store.log import Header, Log
+from jobs.store.manifest import FILE_NAME, FORMAT_VERSION, Manifest, fingerprint_of
+from jobs.store.parts import UNREADABLE, Footer, Part, best_records, decode_part
 from jobs.store.schema import SCHEMA, keys_of, schema_of
 from prompt_utils.errors import SettingsError
 
-THOUGHTS = Path(".work", "thoughts")  # In a sweep's folder: the runs that hold shared AR results.
+if TYPE_CHECKING:
+    from jobs.reader.layout import Input
+    from jobs.reader.rows import Row
+
+WORK = ".work"
+DATA = "data"
 _BATCH_BYTES = 1 << 20  # Thousands of replies or one picture: few enough to turn into Python objects.
+_CHUNKS_IN_MEMORY = 4  # While the chunks of one block are put in row order.
 
 
-@dataclass(frozen=True)
-class Progress:
-    """Counts of samples. Failures and warnings are by cause."""
+class RunReplaced(OSError):
+    """The directory no longer holds the run that this process was working on."""
 
-    wanted: int
-    done: int
-    failures: Counter[str]
-    warnings: Counter[str]
-    complete: bool  # Every wanted sample, good or failed, is in `data/`.
 
-    @property
-    def failed(self) -> int:
-        return self.failures.total()
-
-    @property
-    def missing(self) -> int:
-        return self.wanted - self.done - self.failed
+class DamagedPart(OSError):
+    """A Parquet file of the run cannot be read."""
 
 
 @dataclass(frozen=True)
 class Run:
     """A run, seen through the rows and samples that its manifest asks for."""
 
-    directory: Path
+    directory: Store
     manifest: Manifest
 
-    @classmethod
-    def open(cls, directory: str | Path) -> "Run":
-        manifest = Manifest.read(Path(directory))
-        if manifest is None:
-            raise SettingsError(f"{directory} is not a run: it has no {FILE_NAME}.")
-        return cls(Path(directory), manifest)
+    LAYOUT: ClassVar = "input.json"  # Under `work`: the input's index, and how its rows are numbered.
+    hashes_its_inputs: ClassVar = True
+
+    @staticmethod
+    def find(location: Location) -> "Run | None":
+        directory = open_store(location)
+        data = directory.get(FILE_NAME)
+        return None if data is None else _parse(directory, data)
+
+    @staticmethod
+    def find_as_input(path: str | None) -> "Run | None":
+        """`data.path` may also be the URL of something that is no store."""
+        return Run.find(path) if path and (not is_url(path) or path.lower().startswith(SCHEMES)) else None
+
+    @staticmethod
+    def open(location: Location) -> "Run":
+        if (run := Run.find(location)) is None:
+            raise SettingsError(f"{location} is not a run: it has no {FILE_NAME}.")
+        return run
+
+    def require_current(self) -> None:
+        found = Run.find(self.directory)
+        if found is None or found.manifest.id != self.manifest.id:
+            raise RunReplaced(f"{self.directory} was moved, removed or started again, so this job stops.")
+
+    def amend(self, change: Callable[[Manifest], Manifest]) -> Manifest:
+        """Change the stored manifest, and never that of a run which has taken the directory since."""
+        while True:
+            seen, found = self.directory.stat(FILE_NAME), Run.find(self.directory)
+            if seen is None or found is None or found.manifest.id != self.manifest.id:
+                raise RunReplaced(f"{self.directory} was moved, removed or started again.")
+            changed = change(found.manifest)
+            if changed.encode() == found.manifest.encode():
+                return changed
+            if self.directory.replace(FILE_NAME, changed.encode(), seen):
+                return changed
+
+    # Where things lie. All but `data/` is under the run's id, so a later run inherits none of it.
+
+    @cached_property
+    def work(self) -> Store:
+        return self.directory / f"{WORK}/{self.manifest.id}"
+
+    @cached_property
+    def logs(self) -> Store:
+        return self.work / "chunks"
 
     @property
-    def work(self) -> Path:
-        return self.directory / ".work"
-
-    @property
-    def claims(self) -> Path:
+    def claims(self) -> Store:
         return self.work / "claims"
 
     @property
-    def chunks(self) -> range:
-        return range(-(-self.manifest.rows // self.manifest.chunk_size))
+    def extras(self) -> Store:
+        """For what is kept with a run and is no part of the protocol."""
+        return self.work
+
+    @property
+    def scores(self) -> Store:
+        return self.extras / "scores"
+
+    @property
+    def judges(self) -> Store:
+        return self.extras / "judges"
+
+    @property
+    def leases(self) -> Leases:
+        return Leases(self.work / "workers")
+
+    @property
+    def catalog(self) -> Catalog:
+        return Catalog(self.work / "catalog")
+
+    def log(self, chunk: str) -> Log:
+        return Log(self.logs, chunk)
+
+    def logged_chunks(self) -> list[str]:
+        return self.logs.names()
+
+    def last_entry(self, chunk: str) -> tuple[int, Header | None]:
+        """The number is -1 if the log is empty."""
+        number = max(self.log(chunk).numbers(), default=-1)
+        return number, self.log(chunk).header(number) if number >= 0 else None
+
+    def delete_spent_entries(self, chunk: str) -> None:
+        """Those that the chunk's file holds already."""
+        if listing := self.inspect_part(chunk):
+            self.log(chunk).delete(n for n in self.log(chunk).numbers() if n < listing.log_end)
+
+    @staticmethod
+    def part_key(chunk: str) -> str:
+        # "train" makes `datasets` take these files and leave run.json alone.
+        return f"{DATA}/train-{chunk}.parquet"
+
+    @cached_property
+    def grid(self) -> Grid:
+        return Grid(self.manifest.tiers, self.manifest.rows, self.manifest.samples)
 
     def in_full(self) -> "Run":
-        """Seen with every record that it holds, whatever the latest command asked for."""
-        return Run(self.directory, replace(self.manifest, rows=self.manifest.input_rows, samples=sys.maxsize))
+        """Seen with every record that a chunk holds, whatever the latest command asked for."""
+        return replace(self, manifest=replace(self.manifest, rows=2**62, samples=2**62))
 
-    def span(self, chunk: int) -> range:
-        size = self.manifest.chunk_size
-        return range(chunk * size, min((chunk + 1) * size, self.manifest.rows))
+    # Reading a whole file, as a worker does before it replaces one.
 
-    def part(self, chunk: int) -> Path:
-        # "train" makes `datasets` take these files and leave run.json alone.
-        return self.directory / "data" / f"train-{chunk:06d}.parquet"
+    def load_part(self, chunk: str) -> tuple[Part, Stat | None]:
+        while seen := self.directory.stat(self.part_key(chunk)):
+            # Should the file be replaced in between, a write that depends on `seen` fails, as it must.
+            if (data := self.directory.get(self.part_key(chunk))) is not None:
+                return self._decode(data), seen
+        return Part(), None
 
-    def claimed_chunks(self) -> set[int]:
-        return {int(name) for name in names_in(self.claims) if names_in(self.claims / name)}
+    def salvage(self, chunk: str) -> pa.Table:
+        """The records of a damaged chunk that a repair will keep."""
+        batches = [*self.load_part(chunk)[0].batches, *self._logged(chunk, SCHEMA.names).values()]
+        return best_records(batches)
 
-    def journals(self, chunk: int) -> list[Path]:
-        """Oldest first."""
-        return [
-            self.claims / str(chunk) / holder / name
-            for holder in names_in(self.claims / str(chunk))
-            for name in names_in(self.claims / str(chunk) / holder)
-            if name.endswith(journal.SUFFIX)
-        ]
+    def _decode(self, data: bytes) -> Part:
+        return decode_part(data, self.manifest.id)
 
-    def chunk_batches(
-        self, chunk: int, columns: Sequence[str] | None = None, *, journals: bool = True, verify: bool = True
-    ) -> Iterator[pa.RecordBatch]:
-        """The chunk's wanted records so far, in (row, sample) order and about a megabyte at a time."""
-        columns = list(columns or SCHEMA.names)
-        needed = [name for name in SCHEMA.names if name in {*columns, "row", "sample", "error"}]
-        # Journals come first: a commit in between then repeats rows instead of hiding them.
-        fresh = []
-        for path in self.journals(chunk) if journals else ():
-            with suppress(FileNotFoundError):
-                fresh += [batch.select(needed) for batch in journal.read_journal(path, verify=verify)]
-        batches: Iterable[pa.RecordBatch] = (
-            read_part(self.part(chunk), needed) if self.part(chunk).exists() else ()
-        )
-        if fresh:
-            every = [*batches, *fresh]
-            batches = gather(every, best_records(every), schema_of(needed)).to_batches()
-        for batch in batches:
-            keys = keys_of(batch)
-            wanted = [row < self.manifest.rows and sample < self.manifest.samples for row, sample in keys]
-            kept = (batch if all(wanted) else batch.filter(wanted)).select(columns)
-            step = 1 + _BATCH_BYTES * len(kept) // (kept.nbytes + 1)
-            yield from (kept.slice(start, step) for start in range(0, len(kept), step))
+    def _footer(self, file: pq.ParquetFile) -> Footer:
+        footer = Footer.of(file.metadata)
+        if footer.run != self.manifest.id:
+            raise ValueError("it is another run's")
+        return footer
 
-    def chunk_table(self, chunk: int, columns: Sequence[str] | None = None, **how: bool) -> pa.Table:
-        """All of `chunk_batches` at once, which with images can be gigabytes."""
-        batches = self.chunk_batches(chunk, columns, **how)
-        return pa.Table.from_batches(batches, schema_of(columns or SCHEMA.names))
+    def inspect_part(self, chunk: str, *, thoroughly: bool = False) -> Listing | None:
+        """From its footer, or from all its checksums. None if the chunk has no file."""
+        if not thoroughly:
+            try:
+                file, seen = self.directory.open(self.part_key(chunk))
+            except FileNotFoundError:
+                return None
+            with file, suppress(*UNREADABLE):
+                return Listing.of(seen.version, self._footer(pq.ParquetFile(file)))
+        part, now = self.load_part(chunk)
+        if now is None:
+            return None
+        if part.footer is None or part.is_damaged:
+            return Listing(now.version, part.log_end, is_damaged=True)
+        return Listing.of(now.version, part.footer)
+
+    # Reading records.
 
     def records(self, columns: Sequence[str] | None = None) -> Iterator[dict[str, Any]]:
         """Every wanted record so far, in (row, sample) order."""
-        for chunk in self.chunks:
-            for batch in self.chunk_batches(chunk, columns):
+        for block in self.grid.blocks:
+            for batch in self.block_batches(block, columns):
                 yield from batch.to_pylist()
 
-    def saved_tally(self, chunk: int) -> Tally:
-        """Of the wanted records in the chunk's Parquet file."""
-        if not self.part(chunk).exists():
-            return Tally()
-        tally = read_tally(self.part(chunk))
-        if tally.last_row < self.manifest.rows and tally.last_sample < self.manifest.samples:
-            return tally
-        return Tally.of(self.chunk_table(chunk, TALLY_COLUMNS, journals=False))
+    def block_batches(self, block: int, columns: Sequence[str] | None = None) -> Iterator[pa.RecordBatch]:
+        """The wanted records of a block of rows so far, in order and about a megabyte at a time."""
+        columns = list(columns or SCHEMA.names)
+        needed = [name for name in SCHEMA.names if name in {*columns, "row", "sample", "error"}]
+        chunks = self.grid.chunks_of(block)
+        rows = chunks[0].rows
+        stride = max(1, len(rows) * _CHUNKS_IN_MEMORY // len(chunks))
+        for start in range(0, len(rows), stride):
+            some = rows[start : start + stride]
+            batches: Iterable[pa.RecordBatch] = (
+                batch for chunk in chunks for batch in self._batches(chunk._replace(rows=some), needed)
+            )
+            if len(chunks) > 1 and len(some) > 1:
+                batches = best_records(list(batches), schema_of(needed)).to_batches()
+            for batch in batches:
+                step = 1 + _BATCH_BYTES * len(batch) // (batch.nbytes + 1)
+                yield from (batch.select(columns).slice(at, step) for at in range(0, len(batch), step))
 
-    def progress(self) -> Progress:
-        claimed = self.claimed_chunks()
-        total, saved = Tally(), 0
-        for chunk in self.chunks:
-            tally = self.saved_tally(chunk)
-            saved += tally.records
-            if chunk in claimed:
-                tally = Tally.of(self.chunk_table(chunk, TALLY_COLUMNS, verify=False))
-            total.add(tally)
-        wanted = self.manifest.rows * self.manifest.samples
-        done = total.records - total.failures.total()
-        return Progress(wanted, done, total.failures, total.warnings, complete=saved == wanted)
+    def block_table(self, block: int, columns: Sequence[str]) -> pa.Table:
+        """All of `block_batches` at once, which with images can be many gigabytes."""
+        return pa.Table.from_batches(self.block_batches(block, columns), schema_of(columns))
+
+    def chunk_table(self, chunk: Chunk, columns: Sequence[str], *, logged: bool = True) -> pa.Table:
+        needed = [name for name in SCHEMA.names if name in {*columns, "row", "sample", "error"}]
+        return pa.Table.from_batches(self._batches(chunk, needed, logged), schema_of(needed)).select(columns)
+
+    def parts_stamp(self) -> str:
+        return fingerprint_of({name: stat.version for name, stat in self.directory.stats(DATA).items()})
+
+    def block_stamp(self, block: int) -> list[str]:
+        """Changes whenever the block's records do."""
+        stamps = []
+        for chunk in self.grid.chunks_of(block):
+            seen = self.directory.stat(self.part_key(chunk.name))
+            stamps.append(f"{seen and seen.version} {self.last_entry(chunk.name)[0]}")
+        return stamps
+
+    def _batches(self, chunk: Chunk, columns: list[str], logged: bool = True) -> Iterator[pa.RecordBatch]:
+        last = (-1, -1)
+        while True:
+            try:
+                for batch in self._stored(chunk, columns, logged):
+                    wanted = [
+                        k > last and k[0] in chunk.rows and k[1] in chunk.samples for k in keys_of(batch)
+                    ]
+                    if any(wanted):
+                        kept = batch if all(wanted) else batch.filter(wanted)
+                        yield kept
+                        last = next(keys_of(kept.slice(len(kept) - 1)))
+                return
+            except UNREADABLE as error:
+                # A repair may replace the file while it is read, and the new one has all its records.
+                if not isinstance(error, ObjectChanged) and getattr(error, "errno", 0) != errno.ESTALE:
+                    self._report_damage(chunk.name)
+                    raise
+
+    def _stored(self, chunk: Chunk, columns: list[str], logged: bool) -> Iterator[pa.RecordBatch]:
+        # The log is read first: a file that is published meanwhile then repeats records and hides none.
+        fresh = self._logged(chunk.name, columns) if logged else {}
+        try:
+            file, _ = self.directory.open(self.part_key(chunk.name))
+        except FileNotFoundError:
+            yield from best_records(list(fresh.values()), schema_of(columns)).to_batches()
+            return
+        with file:
+            parquet = pq.ParquetFile(file, page_checksum_verification=True)
+            log_end = self._footer(parquet).log_end
+            batches = self._row_groups(parquet, chunk.rows, columns)
+            if later := [batch for number, batch in fresh.items() if number >= log_end]:
+                batches = best_records([*batches, *later], schema_of(columns)).to_batches()
+            yield from batches
+
+    def _logged(self, chunk: str, columns: list[str]) -> dict[int, pa.RecordBatch]:
+        log = self.log(chunk)
+        entries = log.entries(log.numbers()).items()
+        return {number: e.records.select(columns) for number, e in entries if e.records is not None}
+
+    def _row_groups(self, file: pq.ParquetFile, rows: range, columns: list[str]) -> Iterator[pa.RecordBatch]:
+        for group in range(file.num_row_groups):
+            held = file.metadata.row_group(group).column(SCHEMA.names.index("row")).statistics
+            if held.max_raw >= rows.start and held.min_raw < rows.stop:
+                yield from file.read_row_group(group, columns, use_threads=False).to_batches()
+
+    def _report_damage(self, chunk: str) -> None:
+        """Decay that leaves a file's size and time alone is seen only here, so the catalog is told."""
+        if (listing := self.inspect_part(chunk, thoroughly=True)) and listing.is_damaged:
+            self.catalog.update({chunk: listing})
+            raise DamagedPart(
+                f"{self.directory / self.part_key(chunk)} is damaged. This makes it again:\n"
+                f"  {self.manifest.command}"
+            )
+
+    # An older format overrides these.
+
+    def upgrade_obstacles(self) -> list[str]:
+        """Why this release would not give the results that are stored."""
+        return []
+
+    def other_input(self, path: str | None) -> str | None:
+        """Why this is not the run's input, where its records cannot tell."""
+        return None
+
+    def misread(self, row: "Row") -> str | None:
+        """How the release that began the run read this row wrongly."""
+        return None
+
+    def upgrade(self, input: "Input", share: Callable[..., Any]) -> None:
+        """Bring the directory to today's format."""
 
 
-def runs_under(directory: Path) -> list[Run]:
+def _parse(directory: Store, data: bytes) -> Run:
+    try:
+        fields = json.loads(data)
+        if fields["format_version"] == FORMAT_VERSION:
+            return Run(directory, Manifest.from_fields(fields))
+        if fields["format_version"] < FORMAT_VERSION:
+            from jobs.store.version1 import Version1Run
+
+            return Version1Run.from_fields(directory, fields)
+    except (ValueError, KeyError, TypeError) as error:
+        raise SettingsError(f"{directory / FILE_NAME} is damaged, or is not genbatch's: {error!r}") from None
+    raise SettingsError(
+        f"{directory / FILE_NAME} has format version {fields['format_version']}. Upgrade genbatch."
+    )
+
+
+def runs_under(directory: Store) -> list[Run]:
     """The points of a sweep, by name."""
-    folders = (directory / name for name in names_in(directory))
-    return [Run(folder, manifest) for folder in folders if (manifest := Manifest.read(folder))]
+    folders = [directory / name for name in directory.names()]
+    return list(filter(None, directory.map(Run.find, folders)))
 
 
-def find_runs(directory: str | Path) -> list[Run]:
+def find_runs(location: Location) -> list[Run]:
     """The run in a directory, or the points of the sweep there."""
-    directory = Path(directory)
-    if (directory / FILE_NAME).exists():
-        return [Run.open(directory)]
-    if not directory.is_dir() or not (runs := runs_under(directory)):
-        raise SettingsError(f"{directory} holds no run and no sweep: no {FILE_NAME} is in it or just below.")
+    directory = open_store(location)
+    if run := Run.find(directory):
+        return [run]
+    if not (runs := runs_under(directory)):
+        raise SettingsError(f"{location} holds no run and no sweep: no {FILE_NAME} is in it or just below.")
     return runs

@@ -1,10 +1,12 @@
 """The columns of every result file."""
 
 import json
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
 import pyarrow as pa
+
+_TOKEN = {"token": pa.string(), "id": pa.int32(), "logprob": pa.float32()}
 
 SCHEMA = pa.schema(
     {
@@ -28,39 +30,31 @@ SCHEMA = pa.schema(
         "output_tokens": pa.int32(),
         "probabilities": pa.list_(pa.float64()),
         "failed_in": pa.string(),
+        "token_logprobs": pa.list_(pa.struct(_TOKEN | {"top": pa.list_(pa.struct(_TOKEN))})),
+        "tool_calls": pa.string(),
+        "metrics": pa.list_(pa.struct({"name": pa.string(), "value": pa.float64()})),
+        "input_file": pa.string(),
+        "input_page": pa.int32(),
+        "input_hash": pa.string(),
+        "input_stamp": pa.string(),
+        "code_hash": pa.string(),
+        "device_name": pa.string(),
+        "device_seconds": pa.float64(),
     },
     # This is what makes `datasets` show the column as pictures.
     metadata={"huggingface": json.dumps({"info": {"features": {"image": {"_type": "Image"}}}})},
 )
+UNSTORABLE = (pa.ArrowException, TypeError, ValueError, OverflowError)
 
 
-class Record(NamedTuple):
-    """One row of SCHEMA."""
-
-    id: str
-    row: int
-    sample: int
-    seed: int
-    prompt: str
-    think: str | None
-    recaption: str | None
-    text: str | None
-    image: dict[str, Any] | None
-    width: int | None
-    height: int | None
-    finish_reason: str | None
-    error: str | None
-    warnings: Sequence[str]
-    source: str
-    reply: str | None
-    prompt_tokens: int | None
-    output_tokens: int | None
-    probabilities: Sequence[float] | None
-    failed_in: str | None  # The attempt that recorded `error`, which will not retry it.
-
-
-def to_batch(records: Sequence[Record]) -> pa.RecordBatch:
-    return pa.record_batch(list(zip(*records, strict=True)), schema=SCHEMA)
+def to_batch(columns: Mapping[str, Sequence[Any]]) -> pa.RecordBatch:
+    """Columns that are not given are null. Raises one of UNSTORABLE for a value that does not fit."""
+    length = len(columns["row"])
+    arrays = [
+        pa.array(columns[field.name], field.type) if field.name in columns else pa.nulls(length, field.type)
+        for field in SCHEMA
+    ]
+    return pa.RecordBatch.from_arrays(arrays, schema=SCHEMA)
 
 
 def schema_of(columns: Iterable[str]) -> pa.Schema:

@@ -1,44 +1,61 @@
-"""The worker process: it works through its supervisor's plans, and stops when told."""
+"""The worker process: it makes passes over each of its supervisor's plans, and stops when told."""
 
 import os
 import signal
 import sys
 import threading
-import time
 import traceback
 from contextlib import suppress
 from multiprocessing.connection import Connection
-from pathlib import Path
 
 from jobs.plan.plan import Plan
-from jobs.store import Manifest
-from jobs.workers.events import STOP_SIGNALS, Activity, Event, Failure, Goodbye, Orders
-from jobs.workers.shift import JobError, Shift
+from jobs.plan.resume import reads_alike
+from jobs.reader.indexing import stored_layout
+from jobs.reader.rows import InputChanged
+from jobs.store import Store
+from jobs.store.run import RunReplaced
+from jobs.workers.failures import EngineLost, JobError
+from jobs.workers.loop import Pass
+from jobs.workers.messages import (
+    STOP_SIGNALS,
+    Activity,
+    Event,
+    Failure,
+    Goodbye,
+    HandedOver,
+    Saved,
+    WorkerConfig,
+)
+from jobs.workers.records import RecordMaker
+from jobs.workers.scheduler import Scheduler
+from jobs.workers.writer import Writer
 from pipelines.topology import Engines
 from prompt_utils.errors import SettingsError
+from prompt_utils.redaction import redact, scrub, secrets_in
 
 
 class Worker:
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
         self._sending = threading.Lock()
-        self._orders: Orders = connection.recv()
+        self._config: WorkerConfig = connection.recv()
         self._engines = Engines()
-        self._shift: Shift | None = None
+        self._writer: Writer | None = None
         self._stopping = threading.Event()
-        self._thought_about: dict[tuple[Path, int, int], Failure | None] = {}
+        self._thought_about: dict[tuple[Store, int, int], Failure | None] = {}
+        options = (stage.options for plan in self._config.plans for stage in plan.task.stages.values())
+        self._secrets = [secret for each in (dict(os.environ), *options) for secret in secrets_in(each)]
 
     def run(self) -> None:
-        if self._orders.cores and sys.platform == "linux":
-            os.sched_setaffinity(0, self._orders.cores)
+        if self._config.cores and sys.platform == "linux":
+            os.sched_setaffinity(0, self._config.cores)
         # The engine may be deep in a long call, so stopping never depends on this thread.
         threading.Thread(target=self._await_stop, daemon=True).start()
-        for number in STOP_SIGNALS:
-            signal.signal(number, lambda *_: threading.Thread(target=self._stop, daemon=True).start())
-        for plan in self._orders.plans:
+        self._catch_stop_signals()
+        for plan in self._config.plans:
             if plan.is_shared:
                 self._think(plan)
-            elif failure := self._think(plan.thoughts) or self._attend(plan, wait=self._orders.wait):
+            elif failure := self._think(plan.thoughts) or self._work_on(plan, wait=self._config.wait):
                 self._report(Failure(plan.run.directory, failure.message, failure.exit_code))
         self._report(Goodbye(interrupted=False))
         self._engines.close()
@@ -48,59 +65,101 @@ class Worker:
         if plan is None:
             return None
         if plan.target not in self._thought_about:
-            self._thought_about[plan.target] = self._attend(plan, wait=True)
+            self._thought_about[plan.target] = self._work_on(plan, wait=True)
         return self._thought_about[plan.target]
 
-    def _attend(self, plan: Plan, *, wait: bool) -> Failure | None:
-        directory = plan.run.directory
+    def _work_on(self, plan: Plan, *, wait: bool) -> Failure | None:
+        run = plan.run
         try:
-            self._orders.presence.renew(directory)
-            self._report(Activity(directory, "waiting"))
-            stored = Manifest.read(directory)
-            if stored is None or stored.fingerprint != plan.run.manifest.fingerprint:
-                raise JobError(f"{directory} was removed, or started again with other settings.")
-            self._finish(plan, wait=wait)
+            self._report(Activity(run.directory, "reading"))
+            run.require_current()
+            run.leases.renew(self._config.worker)
+            if (layout := stored_layout(run)) and not reads_alike(layout, plan.input):
+                raise JobError(f"Another command has begun to fill {run.directory} from another input.")
+            self._fill(plan, wait=wait)
         except Exception as error:
             if self._stopping.is_set():
                 threading.Event().wait()  # Stopping broke it, and will end the process.
-            traceback.print_exc()
-            with suppress(Exception):
-                self._engines.close()
-            return _as_failure(directory, error)
-        finally:
-            self._report(Activity(directory, "left"))
+            print(self._without_secrets(traceback.format_exc()), file=sys.stderr)
+            if isinstance(error, EngineLost):
+                os._exit(1)  # The supervisor starts a fresh process.
+            self._engines.discard()
+            failure = self._as_failure(plan, error)
+            self._report(Activity(run.directory, "left"))
+            return failure
+        self._report(Activity(run.directory, "left"))
         return None
 
-    def _finish(self, plan: Plan, *, wait: bool) -> None:
-        # Failed rows come last: should one kill the engine again, all else is done by then.
-        while self._work_shift(plan, retrying=False):
-            pass
-        self._work_shift(plan, retrying=True)
-        pause = 0.1
-        while wait and (plan.run.claimed_chunks() & set(plan.run.chunks) or not plan.run.progress().complete):
+    def _fill(self, plan: Plan, *, wait: bool) -> None:
+        """Until the run is complete, or without `wait` until others are seen to be doing all the rest."""
+        scheduler = Scheduler(plan.run, plan.input.layout, self._config.worker, self._config.attempt)
+        while True:
+            # Failed rows come last: should one kill the engine again, all else is done by then.
+            self._make_pass(plan, scheduler, retry=False)
+            self._make_pass(plan, scheduler, retry=True)
+            if not (backlog := {chunk.name for chunk in scheduler.backlog(retry=True)}):
+                return
             self._report(Activity(plan.run.directory, "waiting", "for other workers"))
-            time.sleep(pause := min(pause * 1.2, 15))  # Each look costs the file system.
-            self._work_shift(plan, retrying=True)
+            if scheduler.await_others(backlog, until_renewed=not wait):
+                return self._report(HandedOver(plan.run.directory))
+            self._report(Activity(plan.run.directory, "reading"))
 
-    def _work_shift(self, plan: Plan, *, retrying: bool) -> int:
-        self._shift = shift = Shift(plan, self._orders, self._engines, self._report, retrying=retrying)
+    def _make_pass(self, plan: Plan, scheduler: Scheduler, *, retry: bool) -> None:
+        image_format = plan.run.manifest.settings.get("output.image_format")
+        self._writer = writer = Writer(
+            plan,
+            RecordMaker(image_format, self._config.attempt, plan.code_hash, self._secrets),
+            on_saved=lambda done, failed: self._report(Saved(plan.run.directory, done, failed)),
+            on_published=lambda chunk: scheduler.note_finished(chunk, retry),
+        )
         try:
-            shift.work()
-        except BaseException as error:
-            shift.recorder.close(
-                blameless=isinstance(error, SettingsError | JobError) or self._stopping.is_set()
-            )
+            Pass(plan, self._config, self._engines, scheduler, writer, self._report, retry=retry).run()
+        except EngineLost:
+            writer.close(release=False)
             raise
-        shift.recorder.close(blameless=True)
-        if shift.unread:
-            raise JobError(
-                "The input has fewer rows than when the run began. Restore it, or start a new run."
+        finally:
+            writer.close()
+
+    def _as_failure(self, plan: Plan, error: Exception) -> Failure:
+        try:
+            plan.run.require_current()  # A removed directory shows first as some missing file.
+        except RunReplaced as replaced:
+            error = replaced
+        except (OSError, SettingsError):
+            pass
+        message = str(error)
+        if isinstance(error, InputChanged):
+            message += (
+                "\nNothing of the new text was stored. The same command checks whether the run can go on."
             )
-        return shift.claimed
+        elif not isinstance(error, SettingsError | JobError | RunReplaced):
+            message = f"{type(error).__name__}: {error}"
+        exit_code = 2 if isinstance(error, SettingsError | InputChanged) else 1
+        return Failure(plan.run.directory, self._without_secrets(message), exit_code)
+
+    def _without_secrets(self, text: str) -> str:
+        return scrub(redact(text), self._secrets)
 
     def _report(self, event: Event) -> None:
         with self._sending, suppress(OSError):
             self._connection.send(event)
+
+    def _catch_stop_signals(self) -> None:
+        for number in STOP_SIGNALS:
+            signal.signal(number, lambda *_: threading.Thread(target=self._stop, daemon=True).start())
+
+        def in_child() -> None:
+            for number in STOP_SIGNALS:
+                signal.signal(number, signal.SIG_DFL)
+            self._connection.close()
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+
+        # An engine's forked child must die of these as any process does, and not stop the job.
+        os.register_at_fork(
+            before=lambda: signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS),
+            after_in_parent=lambda: signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS),
+            after_in_child=in_child,
+        )
 
     def _await_stop(self) -> None:
         try:
@@ -112,17 +171,11 @@ class Worker:
     def _stop(self) -> None:
         self._stopping.set()
         try:
-            if self._shift:
-                self._shift.recorder.close(blameless=True)
+            if self._writer:
+                self._writer.close()
         finally:
             self._report(Goodbye(interrupted=True))
             os._exit(0)
-
-
-def _as_failure(directory: Path, error: Exception) -> Failure:
-    if isinstance(error, SettingsError | JobError):
-        return Failure(directory, str(error), 2 if isinstance(error, SettingsError) else 1)
-    return Failure(directory, f"{type(error).__name__}: {error}")
 
 
 if __name__ == "__main__":

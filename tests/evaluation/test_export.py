@@ -17,7 +17,14 @@ from jobs.evaluation.records import PUBLIC_COLUMNS
 from jobs.store import Run
 from prompt_utils.errors import RowError, SettingsError
 from tests.evaluation.conftest import HOSTILE, ROWS
-from tests.evaluation.support import DRAW, WRITE, files_in, make_run, run_main
+from tests.evaluation.support import (
+    DRAW,
+    WRITE,
+    files_in,
+    lose_rows_from_4,
+    make_run,
+    run_main,
+)
 
 
 @pytest.fixture
@@ -135,7 +142,7 @@ def test_webdataset_loads_with_every_row_across_shards(drawn, to, monkeypatch):
 def test_tables_keep_failed_rows_in_input_order(rough, to, tmp_path, capsys):
     records = list(Run.open(rough).records())
     for record in records:
-        del record["failed_in"]
+        del record["failed_in"], record["input_hash"], record["input_stamp"]
     assert exported(rough, "parquet", to) == ["train-000000.parquet"]
     assert pq.read_table(to).to_pylist() == records
     assert load(to)[0]["image"].size == (8, 8)
@@ -180,7 +187,7 @@ def test_a_sweep_gets_a_folder_for_each_point(swept, to):
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_an_incomplete_run_is_refused_with_a_list(drawn, to, layout):
-    Run.open(drawn).part(1).unlink()
+    lose_rows_from_4(drawn)
     message = refusal(drawn, layout, to, "--samples", 1)
     assert "row 4: 1 of 1 samples missing\n  row 5:" in message and "jobs.generate" in message
 

@@ -5,9 +5,8 @@ import shutil
 import pytest
 
 import genbatch
-from jobs.store import Run
 from tests.evaluation.conftest import HOSTILE
-from tests.evaluation.support import DRAW, green, make_run, red
+from tests.evaluation.support import DRAW, green, lose_rows_from_4, make_run, red
 
 pytestmark = pytest.mark.browser
 QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
@@ -94,7 +93,7 @@ def test_a_thumbnail_opens_at_full_size_and_arrows_compare_points(tmp_path, visi
 
 
 def test_an_unfinished_run_shows_its_gaps_and_its_prompts_stay_text(rough, visit):
-    Run.open(rough).part(1).unlink()
+    lose_rows_from_4(rough)
     page = visit(rough)
     assert "2 failed · 4 missing" in page.text_content("#totals") and not page.is_visible("#scores")
     assert prompts(page)[2] == HOSTILE

@@ -13,7 +13,18 @@ from jobs import ROOT, report
 from jobs.store import Run
 from prompt_utils.errors import SettingsError
 from tests.evaluation.conftest import HOSTILE, ROWS
-from tests.evaluation.support import DRAW, ENGINE, WRITE, files_in, green, make_run, page_data, red, run_main
+from tests.evaluation.support import (
+    DRAW,
+    ENGINE,
+    WRITE,
+    files_in,
+    green,
+    lose_rows_from_4,
+    make_run,
+    page_data,
+    red,
+    run_main,
+)
 
 
 @pytest.fixture
@@ -54,7 +65,7 @@ def test_scores_from_different_scorers_of_one_name_are_not_mixed(swept, to):
 
 
 def test_text_stays_text_and_failed_and_missing_samples_are_shown(rough, to):
-    Run.open(rough).part(1).unlink()
+    lose_rows_from_4(rough)
     rows = reported(to, rough)["rows"]
     assert "<img src=x" not in (to / "index.html").read_text() and rows[2]["prompt"] == HOSTILE
     assert rows[1]["cells"][0][0]["error"].startswith("refused")

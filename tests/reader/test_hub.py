@@ -14,6 +14,7 @@ import pytest
 
 from tests.reader.hub import DatasetHub
 from tests.reader.inputs import BLUE, RED, png, write
+from tests.running.job import TEXT
 
 pytestmark = pytest.mark.slow
 
@@ -147,3 +148,21 @@ def test_a_dataset_cannot_name_pictures_outside_itself(hub, tmp_path):
     assert confined["rows"][0] == ["What?", list(RED)]
     assert all(row.startswith("image outside the dataset") for row in confined["rows"][1:])
     assert allowed["rows"][:3] == [["What?", list(BLUE)]] * 3 and "outside" in allowed["rows"][3]
+
+
+def test_a_run_stays_with_its_commit_until_another_is_named(hub, job, tmp_path):
+    def run(*overrides):
+        process = job.start(*TEXT, *overrides, **hub.environment(tmp_path / "home"))
+        output = process.communicate()[0]
+        assert process.returncode == 0, output
+        return [row["prompt"] for row in sorted(job.rows(), key=lambda row: row["row"])]
+
+    job.input = "owner/set"
+    old = hub.push({"train.parquet": parquet([{"prompt": text} for text in "ab"])})
+    assert run("data.limit=1") == ["a"]
+    hub.push({"train.parquet": parquet([{"prompt": text} for text in "aX"])})
+    hub.requests.clear()
+    assert run() == ["a", "b"]
+    assert all(old in request and "/api/" not in request for request in hub.requests)
+    newest = hub.push({"train.parquet": parquet([{"prompt": text} for text in "abc"])})
+    assert run(f"data.revision={newest}") == run() == ["a", "b", "c"]

@@ -6,16 +6,14 @@ import shlex
 import subprocess
 import sys
 import threading
-from dataclasses import replace
 
 import pytest
 
 from jobs import ROOT
 from jobs.evaluation.redo import RedoCommands
-from jobs.plan.revisions import LORA_PINS
 from jobs.store import Run
-from jobs.store.manifest import Manifest, fingerprint_of
 from jobs.store.schema import SCHEMA
+from pipelines.engines.pins import LORA_PINS
 from tests.running.hub import Hub
 from tests.running.job import IMAGE
 
@@ -27,11 +25,12 @@ import json, sys
 from jobs.cli import run_command
 from jobs.generate import parse_arguments
 from jobs.plan.drafts import draft_all
-from jobs.plan.joining import open_plan
+from jobs.plan.opening import open_plan
+from jobs.plan.resume import examine
 
 def main(arguments):
     invocation = parse_arguments(arguments)[0]
-    print(json.dumps([open_plan(draft, invocation).task.dit.lora for draft in draft_all(invocation)[1]]))
+    print(json.dumps([open_plan(examine(d), invocation).task.dit.lora for d in draft_all(invocation)]))
     return "torch" in sys.modules
 
 run_command(main)
@@ -71,7 +70,7 @@ def test_a_hub_lora_stays_at_the_commit_that_the_run_began_with(job, hub, source
     second = hub.push({FILE: b"second"})
     assert planned(job, lora, "output.dir=later") == [[f"owner/style@{second}/{FILE}:0.7"]]
     assert planned(job, lora) == planned(job, lora, offline=True) == pinned
-    assert Manifest.read(job.out).settings["dit.lora"] == [f"{source}:0.7"]
+    assert Run.open(job.out).manifest.settings["dit.lora"] == [f"{source}:0.7"]
     assert planned(job, f"dit.lora=[owner/style@{first}:0.7]", "output.dir=named") == pinned
 
 
@@ -85,7 +84,7 @@ def test_the_command_that_redoes_a_sample_names_the_pinned_lora(job, hub):
     }
     command = shlex.split(RedoCommands(Run.open(job.out)).of(record))
     hub.push({FILE: b"second"})
-    loras = [argument for argument in command if argument.startswith("dit.lora=")]
+    loras = [argument for argument in command if argument.lstrip("+").startswith("dit.lora=")]
     assert planned(job, *loras, "output.dir=again") == [[f"owner/style@{first}/{FILE}:0.7"]]
 
 
@@ -100,9 +99,9 @@ def test_a_point_added_to_a_sweep_uses_the_commit_of_the_others(job, hub):
 def test_a_run_without_pins_from_release_0_1_resumes(job, hub):
     hub.push({FILE: b"first"})
     planned(job, "dit.lora=owner/style")
-    manifest = Manifest.read(job.out)
+    manifest = Run.open(job.out).manifest
     del manifest.settings[LORA_PINS]
-    replace(manifest, fingerprint=fingerprint_of(manifest.settings)).write(job.out, replace=True)
+    (job.out / "run.json").write_bytes(manifest.encode())
     assert planned(job, "dit.lora=owner/style") == [["owner/style"]]
 
 

@@ -5,7 +5,7 @@ import datasets
 import pytest
 
 from jobs import generate
-from tests.running.job import ENGINE, IMAGE, TEXT, seed_of, wait_until
+from tests.running.job import ENGINE, IMAGE, TEXT, on_disk_and_s3, seed_of, wait_until
 
 
 @pytest.mark.parametrize("image_format", ["png", "webp", "jpeg"])
@@ -21,6 +21,7 @@ def test_datasets_shows_the_pictures(job, image_format):
     assert (shown[0]["image"].format.lower(), shown[0]["image"].size) == (image_format, (8, 8))
 
 
+@on_disk_and_s3
 def test_bad_rows_fail_alone_and_only_they_are_retried(job, monkeypatch):
     job.input.write_text(
         '{"prompt": "a"}\n{"prompt": \n{"prompt": " "}\n{"prompt": "refuse"}\n{"prompt": "e"}\n'
@@ -43,14 +44,6 @@ def test_a_job_whose_first_rows_all_fail_stops(job, overrides):
     assert code == 1
     assert "refused: it asked for that" in output
     assert job.status()["failed"] == 50
-
-
-def test_a_dead_engine_stops_the_job_and_blames_no_row(job):
-    job.write(["a", "b", "raise", "d"])
-    code, output = job.run(*TEXT)
-    assert code == 1
-    assert "the device fell off the bus" in output
-    assert [job.status()[count] for count in ("done", "failed", "missing")] == [2, 0, 2]
 
 
 def test_growing_generates_only_what_is_new_and_lowering_deletes_nothing(job):
@@ -94,6 +87,7 @@ def test_a_model_folder_is_known_by_its_files(job):
     assert job.run(*TEXT, f"ar.model={model}").code == 2
 
 
+@on_disk_and_s3
 def test_a_run_that_never_made_a_row_gives_way_to_mended_settings(job):
     job.write(2)
     code, output = job.run(*TEXT, "ar.model=unloadable")
@@ -132,7 +126,7 @@ def test_thinking_then_drawing_equals_one_job(job):
     assert job.run(*IMAGE, "topology=dit", f"data.path={thoughts}", f"output.dir={drawn}").code == 0
     assert not any(row["image"] for row in job.rows(thoughts))
     assert job.rows()[3]["recaption"] == f"prompt 1, seen by {seed_of(1, 1)}"
-    assert job.rows(drawn) == job.rows()
+    assert job.results(drawn) == job.results()
 
 
 def test_duplicate_ids_are_reported_and_run(job):

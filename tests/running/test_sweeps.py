@@ -16,7 +16,7 @@ def test_points_share_models_and_thoughts_and_match_lone_runs(job):
             point = (f"dit.guidance={guidance}", f"dit.steps={steps}")
             alone = job.folder / f"alone{guidance}{steps}"
             assert job.run(*RECAPTION, *point, f"output.dir={alone}").code == 0
-            assert job.rows(job.out / ",".join(point)) == job.rows(alone)
+            assert job.results(job.out / ",".join(point)) == job.results(alone)
 
 
 def test_adding_a_value_runs_only_the_new_points(job):

@@ -15,6 +15,7 @@ from jobs.evaluation.export.layout import Batches, Layout, as_png, file_name, wr
 from jobs.evaluation.inputs import Inputs
 from jobs.evaluation.records import Record, by_row, open_image, records_in
 from jobs.reader.columns import match_column
+from jobs.reader.finished_rows import first_changed_row
 from jobs.store import Run
 from jobs.store.images import encode_image
 from prompt_utils.errors import RowError
@@ -132,8 +133,9 @@ def _write_wise(run: Run, batches: Batches, to: Path) -> None:
     _write_pngs(_wise_place, run, batches, to)
     # WISE and WISE_Verified use the same names for different prompts.
     path = Path(run.manifest.data["path"])
-    origin = {"name": path.name, "genbatch_digest": run.manifest.settings["data.contents"]}
-    if path.is_file() and Inputs(run).source:
+    origin = {"name": path.name, "genbatch_digest": run.manifest.input_contents}
+    today = Inputs(run).input if path.is_file() else None
+    if today and first_changed_row(run, today, remember=False) is None:
         with path.open("rb") as file:
             origin["sha256"] = hashlib.file_digest(file, "sha256").hexdigest()
     write_new(to / "prompt_file.json", json.dumps(origin, indent=2).encode())

@@ -8,7 +8,7 @@ from itertools import islice
 from jobs.evaluation.export.layout import Batches, Layout
 from jobs.evaluation.inputs import draws
 from jobs.evaluation.records import every_row, records_in
-from jobs.store import Run
+from jobs.store import Run, progress_of
 from prompt_utils.errors import RowError, SettingsError
 
 _LISTED = 20
@@ -36,9 +36,9 @@ def checked(run: Run, name: str, layout: Layout, samples: int | None, *, partial
 
 
 def exported(run: Run, layout: Layout, columns: list[str]) -> Batches:
-    for chunk in run.chunks:
-        whole = _whole_rows(run, chunk) if layout.samples else None  # A grid has no hole.
-        for batch in run.chunk_batches(chunk, columns):
+    for block in run.grid.blocks:
+        whole = _whole_rows(run, block) if layout.samples else None  # A grid has no hole.
+        for batch in run.block_batches(block, columns):
             if whole is not None:
                 batch = batch.filter([row in whole for row in batch["row"].to_pylist()])
             elif not layout.is_table and batch["error"].null_count < len(batch):
@@ -47,8 +47,8 @@ def exported(run: Run, layout: Layout, columns: list[str]) -> Batches:
                 yield batch
 
 
-def _whole_rows(run: Run, chunk: int) -> set[int]:
-    records = run.chunk_table(chunk, ["row", "error"]).to_pylist()
+def _whole_rows(run: Run, block: int) -> set[int]:
+    records = run.block_table(block, ["row", "error"]).to_pylist()
     counts = Counter(record["row"] for record in records if record["error"] is None)
     return {row for row, count in counts.items() if count == run.manifest.samples}
 
@@ -79,9 +79,8 @@ def _refuse(headline: str, problems: Iterable[str], advice: str) -> None:
 
 
 def _gaps(run: Run, layout: Layout) -> Iterator[str]:
-    tallies = [run.saved_tally(chunk) for chunk in run.chunks]
-    usable = sum(each.records - (0 if layout.is_table else each.failures.total()) for each in tallies)
-    if usable == run.manifest.rows * run.manifest.samples:
+    progress = progress_of(run)
+    if not progress.missing and (layout.is_table or not progress.failed):
         return  # The footers say so, and no row need be read.
     for index, records in every_row(run, ["id", "row", "sample", "error"]):
         if absent := run.manifest.samples - len(records):

@@ -9,7 +9,7 @@ from typing import Any
 from tqdm import tqdm
 
 from jobs.evaluation.inputs import Inputs
-from jobs.evaluation.records import PUBLIC_COLUMNS, Record, every_row, image_suffix
+from jobs.evaluation.records import ROW_COLUMNS, Record, every_row, image_suffix
 from jobs.evaluation.redo import RedoCommands
 from jobs.evaluation.report.pictures import Addresses, Pictures
 from jobs.evaluation.scoring.scorer import Metric
@@ -27,6 +27,7 @@ class Grid:
         self._points, self._pictures, self._progress = points, pictures, progress
         self._rows: dict[tuple[int, str, str], dict[str, Any]] = {}
         self._inputs: dict[tuple[str, int, int], list[Addresses]] = {}
+        self.lost_inputs: dict[str, None] = {}  # The paths of inputs whose pictures are gone or have changed.
 
     def add(self, number: int, run: Run, limit: int, metrics: Sequence[Metric]) -> None:
         """Add the first `limit` rows of the point at this place."""
@@ -36,7 +37,7 @@ class Grid:
             {key: mark for page in read_marks(shown, metric.identity) for key, mark in page.items()}
             for metric in metrics
         ]
-        for index, records in every_row(shown, PUBLIC_COLUMNS):
+        for index, records in every_row(shown, ROW_COLUMNS):
             if records:
                 name, prompt, source = (records[0][column] for column in ("id", "prompt", "source"))
             elif waiting := inputs.row(index):
@@ -63,6 +64,8 @@ class Grid:
                 cell[record["sample"]] = _without_blanks(sample) | self._input_pictures(run, inputs, record)
             row["cells"][number] = cell
             self._progress.update(len(cell))
+        if inputs.has_lost_pictures:
+            self.lost_inputs[run.manifest.data["path"]] = None
 
     def filters(self) -> list[str]:
         """The input's columns that sort its rows into a few groups, such as GenEval's `tag`."""
@@ -97,10 +100,10 @@ class Grid:
     def _input_pictures(self, run: Run, inputs: Inputs, record: Record) -> dict[str, list[Addresses]]:
         """Decoded once for all the samples and points that share them."""
         index, sample = record["row"], record["sample"]
-        if not (refs := inputs.images(index, sample)):
+        if not (refs := inputs.images(record)):
             return {}
-        assert inputs.source
-        key = json.dumps(run.manifest.data | {"limit": None}), index, sample % inputs.source.samples
+        assert inputs.input
+        key = json.dumps(run.manifest.data | {"limit": None}), index, sample % inputs.input.source.samples
         if key not in self._inputs:
             self._inputs[key] = self._pictures.add_inputs(refs)
         return {"inputs": self._inputs[key]}

@@ -1,6 +1,5 @@
 """`vqa`: an img2text job that reads a run as its data and weighs Yes against No."""
 
-import shutil
 import sys
 from collections.abc import Sequence
 from dataclasses import replace
@@ -11,14 +10,16 @@ from jobs.evaluation.inputs import draws
 from jobs.evaluation.records import Record
 from jobs.evaluation.scoring.scorer import Metric, Scorer
 from jobs.evaluation.scoring.sheet import holds_replaced_samples
-from jobs.launch import supervise
+from jobs.launchers.local import fill
 from jobs.plan.drafts import Draft, draft_all
-from jobs.plan.joining import open_plan
+from jobs.plan.fingerprint import comparable
+from jobs.plan.opening import open_plan
 from jobs.plan.plan import Plan
 from jobs.plan.points import Invocation
-from jobs.store import Manifest, Run
+from jobs.plan.resume import OtherInput, Verdict, examine
+from jobs.store import Manifest, Run, Store, progress_of
 from jobs.store.manifest import fingerprint_of
-from jobs.summary import Status
+from jobs.store.run import runs_under
 from prompt_utils.errors import RowError, SettingsError
 
 DEFAULT_JUDGE = "HuggingFaceTB/SmolVLM-256M-Instruct"
@@ -37,7 +38,7 @@ def vqa_scorers(
     for run in runs:
         if not draws(run):
             raise SettingsError(f"vqa scores images, and {run.directory.name} drew none.")
-    finished = [run for run in runs if not run.progress().missing]
+    finished = [run for run in runs if not progress_of(run).missing]
     if not finished:
         raise SettingsError(f"vqa needs a finished run. Finish it first:\n  {runs[0].manifest.command}")
     drafts = {run.directory: _draft(run, overrides, config_dirs, again=again) for run in finished}
@@ -60,35 +61,44 @@ def _draft(
         defaults.append(f"data.template={QUESTION}")
     quoted = str(run.directory).replace("'", "\\'")
     invocation = Invocation([*defaults, *overrides, f"data.path='{quoted}'"], config_dirs=config_dirs)
-    (draft,) = draft_all(invocation)[1]
+    (draft,) = draft_all(invocation)
     # Inside the run, so that the answers move with its images and vanish with them.
-    directory = run.work / "judges" / fingerprint_of(draft.asked)
-    if (judged := Manifest.read(directory)) and (again or holds_replaced_samples(run, _identity(judged))):
-        shutil.rmtree(directory)
+    judged = next(
+        (each for each in runs_under(run.judges) if comparable(each.manifest.asked) == draft.asked), None
+    )
+    directory = judged.directory if judged else run.judges / fingerprint_of(draft.asked)
+    if judged and (again or holds_replaced_samples(run, _identity(judged.manifest))):
+        run.judges.delete_tree(directory.name)
     invocation = replace(invocation, overrides=[*invocation.overrides, f"output.dir={directory}"])
-    return replace(draft, directory=directory), invocation
+    return replace(draft.at(directory), is_named_by_us=False), invocation
 
 
-def _open_plans(drafts: dict[Path, tuple[Draft, Invocation]]) -> dict[Path, Plan]:
+def _open_plans(drafts: dict[Store, tuple[Draft, Invocation]]) -> dict[Store, Plan]:
     """A point that joins a sweep later meets the same commit of the judge."""
-    plans: dict[Path, Plan] = {}
+    plans: dict[Store, Plan] = {}
     revision = None
-    for directory in sorted(drafts, key=lambda directory: not drafts[directory][0].directory.exists()):
+    for directory in sorted(drafts, key=lambda directory: not Run.find(drafts[directory][0].directory)):
         draft, invocation = drafts[directory]
         if revision:
             draft.job.task.stages["ar"].revision = revision
-        plans[directory] = open_plan(draft, invocation)
+        plans[directory] = open_plan(_examine(draft), invocation)
         revision = revision or plans[directory].run.manifest.settings.get("ar.revision")
     return plans
 
 
+def _examine(draft: Draft) -> Verdict:
+    try:
+        return examine(draft)
+    except OtherInput:
+        draft.directory.delete_tree("")  # An image was drawn again, so its answer is stale.
+        return examine(draft)
+
+
 def _generate(plans: Sequence[Plan], draft: Draft) -> None:
-    statuses = [Status.of(plan.run) for plan in plans]
-    unfinished = [plan for plan, status in zip(plans, statuses, strict=True) if not status.is_finished]
-    if not unfinished:
+    if all(progress_of(plan.run).is_finished for plan in plans):
         return
     print(f"Judging with {draft.job.task.stages['ar'].model}.", file=sys.stderr)
-    outcome = supervise(unfinished, statuses, draft.job.config, draft.directory)
+    outcome = fill(plans, draft, draft.directory)
     if outcome.stop_signal:
         raise KeyboardInterrupt
     for failure in outcome.failures.values():
@@ -96,7 +106,7 @@ def _generate(plans: Sequence[Plan], draft: Draft) -> None:
 
 
 def _identity(judged: Manifest) -> str:
-    return fingerprint_of({key: value for key, value in judged.settings.items() if key != "data.contents"})
+    return fingerprint_of(judged.settings)
 
 
 def _scorer(judged: Run) -> Scorer:
@@ -105,13 +115,16 @@ def _scorer(judged: Run) -> Scorer:
     def score(record: Record) -> float:
         key = record["row"], record["sample"]
         if key not in answers:
-            columns = ["row", "sample", "probabilities", "error"]
-            table = judged.chunk_table(key[0] // judged.manifest.chunk_size, columns)
+            columns = ["row", "sample", "probabilities", "error", "warnings"]
+            table = judged.chunk_table(judged.grid.chunk_of(*key), columns)
             answers.clear()
             answers.update({(answer["row"], answer["sample"]): answer for answer in table.to_pylist()})
         answer = answers.get(key, {"error": "not judged yet: another worker holds the sample"})
         if answer["error"] or not answer["probabilities"]:
-            raise RowError(answer["error"] or "no probabilities: the judge's engine ignored ar.choices")
+            reasons = [answer["error"], *answer.get("warnings", ())]
+            raise RowError(
+                next(filter(None, reasons), "no probabilities: the judge's engine ignored ar.choices")
+            )
         return float(answer["probabilities"][0])
 
     settings = judged.manifest.settings

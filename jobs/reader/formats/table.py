@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 from jobs.reader.files import File
-from jobs.reader.rows import EarlierSample, InputChanged
+from jobs.reader.rows import EarlierSample
 from jobs.reader.settings import DataSettings
 from prompt_utils.errors import SettingsError
 
@@ -117,7 +117,7 @@ def unreadable_as_settings_error(what: str, errors: type[Exception] = Exception)
     """For calls into a file format's library, each of which has many errors of its own for a damaged file."""
     try:
         yield
-    except (SettingsError, InputChanged):
+    except SettingsError:
         raise
     except errors as error:
         raise SettingsError(f"Cannot read {what}: {error}") from error

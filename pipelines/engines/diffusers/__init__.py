@@ -20,6 +20,8 @@ KIND = EngineKind(
     load=_load,
     check=check,
     preview=lambda task, request: drawn_prompt(request),
-    neutral_options=("offload", "compile"),
+    neutral_options=("offload", "compile", "unused_weights"),
+    hub_marker="model_index.json",
+    computes_with=("diffusers", "transformers"),
     library="diffusers",
 )

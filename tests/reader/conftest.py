@@ -1,0 +1,3 @@
+from tests.running.conftest import job
+
+__all__ = ["job"]
