@@ -1,4 +1,4 @@
-"""A hub on loopback with one dataset, `owner/set`. Like the Hub, it serves files by range, after a redirect."""
+"""A hub on loopback with one dataset, `owner/set`. It serves files by range, after a redirect."""
 
 import hashlib
 import json

@@ -8,6 +8,7 @@ from functools import cached_property, partial
 from itertools import islice
 from typing import TextIO
 
+from jobs.reader.columns import is_known
 from jobs.reader.doubts import QUOTES, Doubts
 from jobs.reader.formats.grid import Entry, Grid
 from jobs.reader.formats.header import (
@@ -174,7 +175,10 @@ class Csv(TextTable):
     def _with_first_header(self, headers: dict[str, Line], usual: list[Line]) -> str:
         """A row of one cell may be a title, so it counts only if no delimiter finds a wider header."""
         wide = {mark: header for mark, header in headers.items() if len(header.cells) > 1} or headers
-        best = min(wide, key=lambda mark: (wide[mark].number, -len(wide[mark].cells)))
+        ranks = {
+            mark: (line, not any(map(is_known, cells)), -len(cells)) for mark, (line, cells) in wide.items()
+        }
+        best = min(ranks, key=ranks.__getitem__)
         for other in wide.values():
             if other.number != wide[best].number and len(other.cells) > 1 and is_plainly_header(other):
                 raise uncertain_header(self.name, "line", [wide[best], other])

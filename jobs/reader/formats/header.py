@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Sequence
-from itertools import pairwise
 from typing import NamedTuple
 
 from jobs.reader.columns import is_known, is_prompt_name, named_columns, normalise
@@ -36,27 +35,16 @@ def find_header(top: Sequence[Line], data: DataSettings) -> Line | None:
     rows = filled_rows(top, data)
     if data.header_line is not None:
         return next((row for row in rows if row.number == data.header_line), None)
-    if not rows:
-        return None
     lone = None  # Either a lone column, or a title such as "Prompts".
     for position, row in enumerate(rows):
-        if not (_names_columns(row, data) and all(_is_title_of(above, row) for above in rows[:position])):
+        if not _names_columns(row, data):
             continue
+        is_below_titles = all(_is_title_of(above, row) for above in rows[:position])
         if _is_lone(row):
-            lone = row
-        elif lone is None or is_plainly_header(row):
+            if not (lone and _says_prompt(lone)) and (is_below_titles or _is_set_apart(row, top)):
+                lone = row
+        elif is_below_titles and (lone is None or _outranks(row, lone, rows)):
             return row
-        elif not _says_prompt(lone) and (_heads_table(row, rows) or _is_caption_of(lone, row, rows)):
-            return row  # Otherwise it is a prompt such as "logo, text, flat", below a lone column's header.
-    if lone and _says_prompt(lone):
-        return lone
-    # Over a lone column, a title is as wide as the header, and only an empty row sets it apart.
-    if lone or all(map(_is_lone, rows)):
-        for above, row in pairwise(top):
-            # A CSV writer gives a row with one empty cell as "", and a column's name is seldom a phrase.
-            is_gap = not filled(above.cells) and (len(above.cells) != 1 or " " in rows[0].cells[0])
-            if row in rows[1 : MARGIN_ROWS + 1] and is_gap and _is_lone(row) and _names_columns(row, data):
-                return row
     return lone
 
 
@@ -103,6 +91,23 @@ def _is_title_of(above: Line, row: Line) -> bool:
     return len(filled(above.cells)) < len(filled(row.cells)) or bool(opens_like_comment(above.cells[0]))
 
 
+def _is_set_apart(row: Line, top: Sequence[Line]) -> bool:
+    """Over a lone column, a title is as wide as the header, and only an empty row sets it apart."""
+    *above, gap = [line for line in top if line.number < row.number]
+    titles = [line for line in above if filled(line.cells)]
+    if filled(gap.cells) or len(titles) > MARGIN_ROWS or not all(map(_is_lone, titles)):
+        return False
+    # A CSV writer gives a row with one empty cell as "", and a column's name is seldom a phrase.
+    return len(gap.cells) != 1 or " " in titles[0].cells[0]
+
+
+def _outranks(row: Line, lone: Line, rows: Sequence[Line]) -> bool:
+    """Below a lone column's header, "logo, text, flat" is a prompt."""
+    if is_plainly_header(row):
+        return True
+    return not _says_prompt(lone) and (_heads_table(row, rows) or _is_plural_title(lone, row, rows))
+
+
 def _is_lone(row: Line) -> bool:
     return len(filled(row.cells)) == 1
 
@@ -112,7 +117,7 @@ def is_plural(row: Line) -> bool:
     return bool(re.fullmatch(r"[A-Z]\w+[sS]", "".join(filled(row.cells)[:1]).strip()))
 
 
-def _is_caption_of(title: Line, header: Line, rows: Sequence[Line]) -> bool:
+def _is_plural_title(title: Line, header: Line, rows: Sequence[Line]) -> bool:
     """Whether a title that could be a column stands as one does in an export: padded, or set apart."""
     is_apart = list(rows[:2]) == [title, header] and header.number > title.number + 1
     is_typed = any(cell.startswith(" ") for cell in header.cells)
@@ -141,7 +146,7 @@ def _rival(header: Line, rows: Sequence[Line], data: DataSettings) -> Line | Non
     is_plain = is_plainly_header(header)
     for row in above:
         if _names_columns(row, data) and not (
-            (is_plain and is_plural(row)) or _is_caption_of(row, header, rows)
+            (is_plain and is_plural(row)) or _is_plural_title(row, header, rows)
         ):
             return row
     if above and not (is_plain or _is_lone(header) or _heads_table(header, rows)):
