@@ -3,10 +3,11 @@
 import functools
 from collections.abc import Callable, Mapping
 from dataclasses import asdict
-from importlib.metadata import version
+from pathlib import Path
 from typing import Any
 
 from jobs.reader import open_source
+from jobs.reader.digest import digest_of
 from jobs.reader.layout import Input, Layout, arrange
 from jobs.reader.rows import FileIndex, InputFile, Source
 from jobs.reader.settings import DataSettings
@@ -27,7 +28,7 @@ class Indexer:
     def __init__(self, data: DataSettings, prompt: str | None, preset: Preset) -> None:
         self.source: Source = open_source(data, prompt, preset.takes_images, preset.draws)
         settings = asdict(data) | {"path": None, "limit": None, "fetch_urls": None, "revision": None}
-        self._reading = fingerprint_of([settings, prompt, preset.takes_images, _release()])
+        self._reading = fingerprint_of([settings, prompt, preset.takes_images, _reader_code()])
         self._place = fingerprint_of([data.path, data.image_root])
         self._indexes: dict[str, FileIndex] = {}
 
@@ -63,8 +64,9 @@ class Indexer:
 
 
 @functools.cache
-def _release() -> str:
-    return version("genbatch")
+def _reader_code() -> str:
+    """Another release may read a file otherwise, so it trusts no index and compares the rows again."""
+    return digest_of(path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py")))
 
 
 def stored_layout(run: Run) -> Layout | None:
