@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Protocol
 
 from PIL.Image import Image
@@ -88,7 +89,7 @@ class Engine(Protocol):
 
 @dataclass(frozen=True)
 class EngineKind:
-    """What a job may know about an engine. Only `load` and `preview` may import a model library."""
+    """What a job may know about an engine. Only `load`, `fetch` and `preview` import a model library."""
 
     stages: tuple[str, ...]
     load: Callable[[Task], Engine]
@@ -110,6 +111,8 @@ class EngineKind:
     neutral_options: tuple[str, ...] = ()
     # The file whose commit pins a hub model. With None, the engine takes `model` as a plain name.
     hub_marker: str | None = "config.json"
+    # Fetches a one-stage task's pinned hub model, and gives its folder. With None, every file is fetched.
+    fetch: Callable[[Task], Path] | None = None
     # The distributions whose minor releases may change its results.
     computes_with: tuple[str, ...] = ()
     # Our own wording that it adds to a prompt. A run does not go on unasked with another.

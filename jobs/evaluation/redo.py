@@ -34,6 +34,7 @@ _LONGEST_ARGUMENT = 4000
 _OF_THE_WHOLE_RUN = (
     "data.",
     "slurm.",
+    "ray.",
     "output.dir=",
     "prompt=",
     "seed=",
@@ -105,7 +106,7 @@ def redo(run: Run, index: int, sample: int) -> Result:
     quoted = str(run.directory).replace("'", "\\'")
     arguments = [each for each in manifest.arguments if not each.endswith(f"={HIDDEN}")]
     (draft,) = draft_all(parse_arguments([*arguments, f"output.dir='{quoted}'"])[0])
-    verdict = examine(draft)
+    verdict = examine(replace(draft, only_reads=True))
     steps = steps_of(replace(verdict.task, began=date.fromisoformat(manifest.began)))
     (row,) = verdict.input.read(range(index, index + 1))
     stored = run.chunk_table(run.grid.chunk_of(index, sample), ["row", "sample", "seed"]).to_pylist()

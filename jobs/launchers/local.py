@@ -20,7 +20,7 @@ from jobs.store.directories import mark_failed, tidy
 from jobs.store.run import RunReplaced
 from jobs.workers.messages import Failure
 from jobs.workers.meter import Meter
-from jobs.workers.placement import slurm_tasks
+from jobs.workers.placement import cluster_tasks
 from jobs.workers.supervisor import Outcome, Supervisor
 from prompt_utils.errors import SettingsError
 
@@ -80,7 +80,7 @@ def fill(plans: Sequence[Plan], draft: Draft, root: Store) -> Outcome:
     if draft.job.notice:
         print(draft.job.notice.strip(), file=sys.stderr)
     wanted, done = sum(each.wanted for each in before), sum(each.done for each in before)
-    with closing(Meter(wanted, done) if slurm_tasks() == 1 else Meter(None, 0)) as meter:
+    with closing(Meter(wanted, done) if cluster_tasks() == 1 else Meter(None, 0)) as meter:
         return Supervisor(unfinished, draft.job.config, draft.attempt.id, root, meter).run()
 
 

@@ -41,6 +41,11 @@ class SlurmSettings:
 
 
 @dataclass
+class RaySettings:
+    address: str | None = None  # Unset: RAY_ADDRESS, or else a new cluster on this machine.
+
+
+@dataclass
 class Config:
     modality: str | None = None
     bot_task: str = "auto"
@@ -61,6 +66,7 @@ class Config:
     workers: str = "1"  # A number, or auto.
     launcher: str = "local"
     slurm: SlurmSettings = field(default_factory=SlurmSettings)
+    ray: RaySettings = field(default_factory=RaySettings)
     dry_run: bool = False
     wait: bool = False  # Stay until other workers finish, and take over from any that die.
     lease_seconds: float = 60.0

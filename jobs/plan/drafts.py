@@ -9,14 +9,14 @@ from jobs.plan import naming
 from jobs.plan.code import forget_code
 from jobs.plan.fingerprint import forget_digests, result_settings
 from jobs.plan.job import Job, resolve
-from jobs.plan.points import Invocation, expand
+from jobs.plan.points import Invocation, Point, expand
 from jobs.reader.indexing import Indexer, Tasks, stored_layout
 from jobs.reader.layout import Layout
 from jobs.store import Run, Store, open_store
 from jobs.store.directories import shared_work
 from jobs.store.once import do_here, do_once
 from jobs.store.run import runs_under
-from jobs.workers.placement import Attempt, slurm_tasks
+from jobs.workers.placement import Attempt, cluster_tasks
 from prompt_utils.errors import SettingsError
 
 
@@ -32,11 +32,12 @@ class Draft:
     layout_of_sweep: Layout | None = (
         None  # Of a stored point with this input, whose row numbers a new one takes.
     )
+    only_reads: bool = False  # If so, it adds nothing to the run, and may be on any hardware.
 
     @property
     def expected_workers(self) -> int:
         workers = self.job.config.workers
-        return slurm_tasks() * (int(workers) if workers.isdecimal() else 1)
+        return cluster_tasks() * (int(workers) if workers.isdecimal() else 1)
 
     @property
     def samples(self) -> int:
@@ -54,10 +55,11 @@ class Draft:
         return do_once(shared_work(self.root), tasks, self.job.config.lease_seconds)
 
 
-def draft_all(invocation: Invocation) -> list[Draft]:
+def draft_all(invocation: Invocation, points: Sequence[Point] = ()) -> list[Draft]:
+    """`points` spares composing them again."""
     forget_digests()
     forget_code()
-    jobs = [resolve(point, invocation) for point in expand(invocation)]
+    jobs = [resolve(point, invocation) for point in points or expand(invocation)]
     named = {job.config.output.dir for job in jobs}
     if len(named) > 1:
         raise SettingsError("output.dir is the parent of a sweep's points, and must be the same for all.")

@@ -13,7 +13,7 @@ from jobs.plan.code import code_of, versions_of
 from jobs.plan.fingerprint import comparable, result_settings
 from jobs.plan.plan import Plan
 from jobs.plan.points import Invocation
-from jobs.plan.resume import Verdict, adopt, examine, require_no_rival
+from jobs.plan.resume import Verdict, adopt, examine, is_other_hardware, require_no_rival
 from jobs.plan.reuse import copy_reusable, find_reusable, matching_run
 from jobs.plan.weights import hash_weights
 from jobs.reader.layout import Input, Layout
@@ -22,7 +22,9 @@ from jobs.store.base import unique_name
 from jobs.store.directories import begin_run, make_folders, thoughts_folder
 from jobs.store.manifest import FORMAT_VERSION, fingerprint_of
 from jobs.store.run import runs_under
+from jobs.workers.placement import is_cluster_task
 from pipelines.engines import require_installed
+from pipelines.engines.downloads import fetched_commit, fetched_lora
 from pipelines.engines.pins import LORA_PINS, hub_commit, hub_loras, hub_stages, pin_lora
 from pipelines.settings import Task
 
@@ -121,7 +123,8 @@ def _shared_thoughts(point: Verdict, plan: Plan, invocation: Invocation, reused:
 
 def _new_manifest(verdict: Verdict, invocation: Invocation, reused: Run | None) -> Manifest:
     draft = verdict.draft
-    task = adopt(draft, reused.manifest) if reused else copy.deepcopy(draft.job.task)
+    adopts = reused and not is_other_hardware(draft, reused.manifest)
+    task = adopt(draft, reused.manifest) if reused and adopts else copy.deepcopy(draft.job.task)
     for stage in task.stages.values():
         require_installed(str(stage.engine))
     has_relatives = invocation.sweep and (hub_stages(task) or hub_loras(task))
@@ -146,7 +149,7 @@ def _new_manifest(verdict: Verdict, invocation: Invocation, reused: Run | None) 
 
 
 def _pin_models(task: Task, asked: dict[str, Any], relatives: list[Run]) -> None:
-    """Each hub model at one commit: the one that the sweep's other points use, if any."""
+    """Each hub model at one commit: that of the sweep's other points, or that fetched for a cluster task."""
     for name, stage in hub_stages(task).items():
         model, revision = f"{name}.model", f"{name}.revision"
         pins = (
@@ -154,12 +157,13 @@ def _pin_models(task: Task, asked: dict[str, Any], relatives: list[Run]) -> None
             for run in relatives
             if all(comparable(run.manifest.asked).get(key) == asked.get(key) for key in (model, revision))
         )
-        stage.revision = next(filter(None, pins), None) or hub_commit(name, stage)
+        fetched = fetched_commit(stage) if is_cluster_task() else None
+        stage.revision = next(filter(None, pins), fetched) or hub_commit(name, stage)
 
 
 def _lora_pins(task: Task, relatives: list[Run]) -> dict[str, str]:
     """The same for each hub LoRA, at any scale."""
-    known: dict[str, str] = {}
+    known = {source: fetched_lora(source) for source in hub_loras(task) if is_cluster_task()}
     for run in reversed(relatives):
         known |= run.manifest.settings.get(LORA_PINS, {})
     return {source: known.get(source) or pin_lora(source) for source in hub_loras(task)}

@@ -16,6 +16,7 @@ from jobs.reader.layout import Input, Layout
 from jobs.store import Manifest, Run, open_store, progress_of
 from jobs.store.directories import find_run_or_nothing, is_marked_failed
 from jobs.store.manifest import fingerprint_of
+from pipelines.engines import computes_here
 from pipelines.engines.pins import LORA_PINS, pinned_loras
 from pipelines.settings import Task
 from prompt_utils.errors import SettingsError
@@ -24,7 +25,7 @@ _NEVER_ADOPTED = {"model", "devices", "batch_size"}
 
 
 class OtherInput(SettingsError):
-    """The run has these settings, but was made from other rows or weights."""
+    """The run has these settings, but was made from other rows or weights, or on a CPU."""
 
 
 @dataclass(frozen=True)
@@ -81,6 +82,11 @@ def _is_same_request(draft: Draft, stored: Manifest, moved_from: str | None) -> 
 def _examine(draft: Draft, input: Input | None) -> Verdict:
     if (run := find_run_or_nothing(draft.directory)) is None:
         return Verdict(draft, draft.job.task, input or _todays_input(draft, None))
+    if is_other_hardware(draft, run.manifest) and not draft.only_reads:
+        if _is_abandoned(run):
+            return Verdict(draft, draft.job.task, input or _todays_input(draft, None), abandoned=run)
+        input = input or _todays_input(draft, run)
+        _require_no_mixed_hardware(Verdict(draft, draft.job.task, input), run)
     task = adopt(draft, run.manifest)
     if changes := changed_settings(run.manifest.settings, result_settings(draft.job, task)):
         if _is_abandoned(run):
@@ -107,6 +113,35 @@ def _examine(draft: Draft, input: Input | None) -> Verdict:
     verdict = Verdict(draft, with_lora_pins(task, run.manifest), input, run, weights=weights)
     _require_same_results(verdict, run)
     return verdict
+
+
+def is_other_hardware(draft: Draft, stored: Manifest) -> bool:
+    """Whether one is a CPU and the other an accelerator. Those have other default dtypes and engines."""
+    task = draft.job.task
+    return computes_here(task) and (task.platform == "cpu") != (stored.platform == "cpu")
+
+
+def _require_no_mixed_hardware(verdict: Verdict, run: Run) -> None:
+    job, stored = verdict.draft.job, run.manifest
+    computes_alike = all(
+        getattr(stage, setting) == stored.settings.get(f"{name}.{setting}")
+        for name, stage in job.task.stages.items()
+        for setting in ("dtype", "engine")
+    )
+    if (computes_alike and job.config.accept_new_code) or _is_finished_as_asked(verdict, run):
+        return
+    # After a trial on a login node, the real job may begin a run of its own. A node that has lost its GPU
+    # may not.
+    raise (OtherInput if stored.platform == "cpu" else SettingsError)(
+        f"{run.directory} was begun on platform={stored.platform}, and this job runs on "
+        f"platform={job.task.platform}. One run does not mix the two.\n"
+        f"Choose another output.dir, or go on with platform={stored.platform}."
+    )
+
+
+def _is_finished_as_asked(verdict: Verdict, run: Run) -> bool:
+    asked = replace(run.manifest, rows=verdict.rows, samples=verdict.draft.samples)
+    return progress_of(replace(run, manifest=asked)).is_finished
 
 
 def _todays_input(draft: Draft, run: Run | None) -> Input:
@@ -161,8 +196,7 @@ def _require_same_results(verdict: Verdict, run: Run) -> None:
         if not verdict.draft.job.config.accept_new_code:
             require_same_code(run, code_of(verdict.task))
     except SettingsError:
-        asked = replace(run.manifest, rows=verdict.rows, samples=verdict.draft.samples)
-        if not progress_of(replace(run, manifest=asked)).is_finished and not _has_nothing_good(run):
+        if not _is_finished_as_asked(verdict, run) and not _has_nothing_good(run):
             raise
 
 

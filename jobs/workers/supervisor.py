@@ -15,7 +15,7 @@ from jobs.store.directories import log_folder
 from jobs.store.leases import WorkerId
 from jobs.workers.messages import STOP_SIGNALS, Activity, Failure, HandedOver, Saved, WorkerConfig
 from jobs.workers.meter import Meter
-from jobs.workers.placement import place_workers, slurm_tasks
+from jobs.workers.placement import cluster_tasks, place_workers
 from jobs.workers.process import WorkerProcess
 
 _START_SECONDS = 120.0  # For Python to start, however short `hang_seconds` is.
@@ -49,7 +49,7 @@ class Supervisor:
     def run(self) -> Outcome:
         config = self._config
         placements = place_workers(config.workers, [plan.task for plan in self._plans])
-        plans, peers = in_loading_order(self._plans), len(placements) * slurm_tasks()
+        plans, peers = in_loading_order(self._plans), len(placements) * cluster_tasks()
         with self._catching_signals():
             try:
                 for placement in placements:

@@ -31,6 +31,12 @@ def engine_kind(name: str) -> EngineKind:
     return EngineKind(stages=("ar", "dit"), load=load, rich_inputs=RICH_INPUTS, hub_marker=None)
 
 
+def computes_here(task: Task) -> bool:
+    """False if every stage only calls a server, so that this machine's devices do not matter."""
+    engines = [str(stage.engine) for stage in task.stages.values()]
+    return any(is_users_class(name) or engine_kind(name).hub_marker for name in engines)
+
+
 def is_installed(name: str) -> bool:
     library = engine_kind(name).library
     return library is None or find_spec(library) is not None

@@ -19,14 +19,21 @@ class HubUnreachable(SettingsError):
     """The hub gave no answer here, which says nothing of other nodes."""
 
 
-def hub_stages(task: Task) -> dict[str, StageSettings]:
-    """The stages whose model is a hub id that no commit pins yet."""
+def hub_models(task: Task) -> dict[str, StageSettings]:
+    """The stages whose model is a hub id."""
     return {
         name: stage
         for name, stage in task.stages.items()
-        if engine_kind(str(stage.engine)).hub_marker
-        and not os.path.exists(str(stage.model))
-        and not re.fullmatch("[0-9a-f]{40}", stage.revision or "")
+        if engine_kind(str(stage.engine)).hub_marker and not os.path.exists(str(stage.model))
+    }
+
+
+def hub_stages(task: Task) -> dict[str, StageSettings]:
+    """Those of them that no commit pins yet."""
+    return {
+        name: stage
+        for name, stage in hub_models(task).items()
+        if not re.fullmatch("[0-9a-f]{40}", stage.revision or "")
     }
 
 
@@ -35,7 +42,7 @@ def hub_commit(name: str, stage: StageSettings) -> str:
     from huggingface_hub import hf_hub_download
 
     marker = str(engine_kind(str(stage.engine)).hub_marker)
-    with _asking_hub(f"{name}.model={stage.model} is not a folder", f"a hub model with a readable {marker}"):
+    with asking_hub(f"{name}.model={stage.model} is not a folder", f"a hub model with a readable {marker}"):
         return Path(hf_hub_download(str(stage.model), marker, revision=stage.revision)).parent.name
 
 
@@ -53,7 +60,7 @@ def pin_lora(source: str, fetch: bool = True) -> str:
 
     lora = HubLora.named(source)
     assert lora
-    with _asking_hub(f"dit.lora={source} is not a file or folder", "a readable LoRA on the hub"):
+    with asking_hub(f"dit.lora={source} is not a file or folder", "a readable LoRA on the hub"):
         file = lora.weights()
         if fetch:
             commit = lora.download().parents[file.count("/")].name
@@ -67,7 +74,7 @@ def pinned_loras(entries: Iterable[str], pins: Mapping[str, str]) -> list[str]:
 
 
 @contextmanager
-def _asking_hub(not_local: str, wanted: str) -> Iterator[None]:
+def asking_hub(not_local: str, wanted: str) -> Iterator[None]:
     from huggingface_hub import errors
 
     try:

@@ -109,13 +109,6 @@ def test_nodes_of_any_platform_agree_on_the_default_directory(job):
     assert cpu == cuda == more_samples != other_seed
 
 
-def test_later_workers_adopt_what_the_first_one_detected(job):
-    job.write(2)
-    assert job.run(*TEXT, "platform=cuda", "data.limit=1").code == 0
-    assert job.run(*TEXT).code == 0
-    assert "ar.dtype" not in json.loads((job.out / "run.json").read_text())["settings"]
-
-
 def test_thinking_then_drawing_equals_one_job(job):
     job.write(3)
     thoughts, drawn = job.folder / "thoughts", job.folder / "drawn"

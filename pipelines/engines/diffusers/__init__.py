@@ -1,6 +1,7 @@
 """Any diffusers pipeline that draws from a prompt, with or without input images."""
 
 from pipelines.contract import Engine, EngineKind, Request
+from pipelines.engines.diffusers.fetching import fetch
 from pipelines.engines.diffusers.options import check
 from pipelines.settings import Task
 
@@ -22,6 +23,7 @@ KIND = EngineKind(
     preview=lambda task, request: drawn_prompt(request),
     neutral_options=("offload", "compile", "unused_weights"),
     hub_marker="model_index.json",
+    fetch=fetch,
     computes_with=("diffusers", "transformers"),
     library="diffusers",
 )

@@ -2,6 +2,7 @@
 
 from pipelines.contract import Engine, EngineKind
 from pipelines.engines import chat
+from pipelines.engines.chat.fetching import fetch
 from pipelines.settings import Task
 from prompt_utils.dialogue import built_in_wording
 from prompt_utils.errors import SettingsError
@@ -42,6 +43,7 @@ KIND = EngineKind(
     load=_load,
     check=_check,
     preview=chat.preview,
+    fetch=fetch,
     computes_with=("transformers",),
     wording=lambda task: built_in_wording(task.preset),
     rich_inputs=chat.RICH_INPUTS,

@@ -2,6 +2,7 @@
 
 from pipelines.contract import Engine, EngineKind
 from pipelines.engines import chat
+from pipelines.engines.chat.fetching import fetch
 from pipelines.settings import Task
 from prompt_utils.dialogue import built_in_wording
 
@@ -32,6 +33,7 @@ KIND = EngineKind(
     load=_load,
     check=lambda task: chat.check(task, _SET_ELSEWHERE),
     preview=chat.preview,
+    fetch=fetch,
     computes_with=("vllm",),
     wording=lambda task: built_in_wording(task.preset),
     rich_inputs=chat.RICH_INPUTS,

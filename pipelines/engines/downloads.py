@@ -1,0 +1,111 @@
+"""Fetching a task's models and LoRAs into the hub's cache, and telling offline that they are there.
+
+The hub's library cannot say whether a cached model is whole, so each fetch leaves a note beside the cache.
+"""
+
+import hashlib
+import json
+import os
+import re
+import tempfile
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+from pipelines.engines import engine_kind, is_users_class
+from pipelines.engines.diffusers.lora import HubLora
+from pipelines.engines.folders import checkpoint_folder
+from pipelines.engines.pins import asking_hub, hub_commit, hub_loras, hub_models, hub_stages, pin_lora
+from pipelines.settings import StageSettings, Task
+
+_HUB_ID = re.compile(r"[\w.-]+/[\w.-]+")
+
+
+def fetch(task: Task) -> Iterator[str]:
+    """Yields each name, with its commit, once its files are in the cache."""
+    for name, stage in hub_models(task).items():
+        commit = hub_commit(name, stage) if name in hub_stages(task) else str(stage.revision)
+        pinned: Any = replace(stage, revision=commit)
+        if not _is_whole(_contents_key(pinned)):
+            alone = replace(task, ar=pinned, dit=None) if name == "ar" else replace(task, ar=None, dit=pinned)
+            with asking_hub(f"{name}.model={stage.model} is not a folder", "a model that can be fetched"):
+                folder = (engine_kind(str(stage.engine)).fetch or checkpoint_folder)(alone)
+            write_note(_contents_key(pinned), [str(file) for file in folder.rglob("*") if file.is_file()])
+        write_note(["commit", stage.model, stage.revision], commit)
+        yield f"{stage.model}@{commit}"
+    for source in hub_loras(task):
+        pin = pin_lora(source)
+        lora = HubLora.named(pin)
+        assert lora
+        write_note(["lora files", pin], [str(lora.download())])
+        write_note(["lora", source], pin)
+        yield pin
+
+
+def fetched_commit(stage: StageSettings) -> str | None:
+    """What the model's name meant at its last fetch, if that is still in the cache."""
+    commit = read_note(["commit", stage.model, stage.revision])
+    return commit if commit and _is_whole(_contents_key(replace(stage, revision=commit))) else None
+
+
+def fetched_lora(source: str) -> str | None:
+    pin = read_note(["lora", source])
+    return pin if pin and _is_whole(["lora files", pin]) else None
+
+
+def needs_hub(task: Task) -> bool:
+    """Whether loading this pinned task may have to ask the hub for something."""
+    return (
+        any(map(_may_name_other_models, task.stages.values()))
+        or not all(_is_whole(_contents_key(stage)) for stage in hub_models(task).values())
+        or not all(_is_whole(["lora files", pin]) for pin in hub_loras(task))
+    )
+
+
+def _may_name_other_models(stage: StageSettings) -> bool:
+    """As a user's own class may, or an option such as vLLM's draft model."""
+
+    def names_one(value: Any) -> bool:
+        if isinstance(value, dict | list):
+            return any(map(names_one, value.values() if isinstance(value, dict) else value))
+        return isinstance(value, str) and bool(_HUB_ID.fullmatch(value)) and not os.path.exists(value)
+
+    others = {
+        name: value for name, value in asdict(stage).items() if name not in ("model", "revision", "lora")
+    }
+    return is_users_class(str(stage.engine)) or names_one(others)
+
+
+def _contents_key(stage: StageSettings) -> list[Any]:
+    return ["files", stage.model, stage.revision, stage.engine, stage.options.get("load")]
+
+
+def _is_whole(key: list[Any]) -> bool:
+    files = read_note(key)
+    return bool(files) and all(map(os.path.exists, files))
+
+
+def _note_path(key: list[Any]) -> Path:
+    from huggingface_hub import constants
+
+    # The cache may be moved by itself, and its notes then no longer hold.
+    name = hashlib.sha256(json.dumps([constants.HF_HUB_CACHE, key], sort_keys=True).encode()).hexdigest()
+    return Path(constants.HF_ASSETS_CACHE, "genbatch", "fetched", f"{name[:32]}.json")
+
+
+def read_note(key: list[Any]) -> Any:
+    with suppress(OSError, ValueError):
+        return json.loads(_note_path(key).read_bytes())
+    return None
+
+
+def write_note(key: list[Any], value: Any) -> None:
+    """Running tasks may be reading the last one."""
+    path = _note_path(key)
+    with suppress(OSError):  # Without the note, tasks ask the hub as they would have.
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+            (partial := Path(folder, path.name)).write_text(json.dumps(value))
+            partial.replace(path)

@@ -1,0 +1,84 @@
+"""Which hardware a run may go on with, and which devices each worker sees."""
+
+import pytest
+
+from jobs import generate
+from jobs.plan import points
+from jobs.store import Run
+from jobs.workers.placement import place_workers
+from pipelines.settings import ArSettings, Task
+from prompt_utils.presets import find_preset
+from tests.running.job import IMAGE, TEXT
+
+
+@pytest.fixture
+def on(monkeypatch):
+    return lambda platform: monkeypatch.setattr(points, "detect_platform", lambda: platform)
+
+
+def test_later_workers_adopt_what_the_first_accelerator_decided(job, on):
+    job.write(2)
+    (job.folder / "model").mkdir()
+    (job.folder / "model" / "mine.yaml").write_text("platforms: {npu: {dit: {dtype: float16}}}")
+    command = (*IMAGE, f"--config-dir={job.folder}", "model=mine")
+    assert job.run(*command, "platform=npu", "data.limit=1").code == 0
+    on("cuda")
+    assert job.run(*command).code == 0
+    assert Run.open(job.out).manifest.settings["dit.dtype"] == "float16"
+
+
+def test_a_cpu_trial_leaves_the_gpu_job_a_run_of_its_own(job, on):
+    job.write(2)
+    command = (generate.main, *TEXT, f"data.path={job.input}")
+    assert job.call(*command, "data.limit=1").code == 0
+    on("cuda")
+    assert job.call(*command).code == job.call(*command).code == 0
+    trial, real = (Run.open(path).manifest for path in sorted((job.folder / "outputs").iterdir()))
+    assert (trial.platform, trial.settings["ar.dtype"], trial.rows) == ("cpu", "float32", 1)
+    assert (real.platform, real.settings.get("ar.dtype"), real.rows) == ("cuda", None, 2)
+
+
+@pytest.mark.parametrize(("first", "then"), [("cpu", "cuda"), ("cuda", "cpu")])
+def test_a_cpu_and_a_gpu_share_a_run_only_when_told_to(job, on, first, then):
+    job.write(2)
+    on(first)
+    assert job.run(*TEXT, "ar.dtype=float32", "data.limit=1").code == 0
+    on(then)
+    assert job.run(*TEXT, "ar.dtype=float32", "data.limit=1").code == 0  # Nothing is left to generate.
+    code, output = job.run(*TEXT, "ar.dtype=float32")
+    assert code == 2 and f"begun on platform={first}" in output
+    assert job.requested() == [(0, 0)]
+    assert job.run(*TEXT, "ar.dtype=float32", "accept_new_code=true").code == 0
+
+
+def test_a_cpu_trial_never_decides_the_dtype(job, on):
+    job.write(2)
+    assert job.run(*TEXT, "data.limit=1").code == 0
+    on("cuda")
+    assert job.run(*TEXT, "accept_new_code=true").code == 2
+    job.run(*TEXT, f"reuse={job.out}", "output.dir=real")
+    assert "ar.dtype" not in Run.open("real").manifest.settings
+
+
+@pytest.mark.parametrize(
+    ("given", "cards"),
+    [
+        pytest.param({"ROCR": "4,6"}, ["4", "6"], id="slurm with amd_gpu_env"),
+        pytest.param({"ROCR": "4,6", "CUDA": "4,6"}, ["4", "6"], id="slurm with no flag"),
+        pytest.param({"CUDA": "4,6"}, ["4", "6"], id="slurm with nvidia_gpu_env"),
+        pytest.param({"ROCR": "4,5,6", "HIP": "2,0"}, ["6", "4"], id="a user's choice within slurm's"),
+        pytest.param({"HIP": "1,3"}, ["1", "3"], id="no slurm"),
+    ],
+)
+def test_rocm_workers_keep_to_the_cards_of_their_task(monkeypatch, given, cards):
+    given = {f"{name}_VISIBLE_DEVICES": value for name, value in given.items()}
+    for name in ("ROCR", "HIP", "CUDA"):
+        monkeypatch.delenv(f"{name}_VISIBLE_DEVICES", raising=False)
+    for name, value in given.items():
+        monkeypatch.setenv(name, value)
+    task = Task(find_preset("text2text", "auto"), ArSettings(), platform="rocm")
+    for placement, card in zip(place_workers("auto", [task]), cards, strict=True):
+        seen = given | placement.environment
+        assert seen["HIP_VISIBLE_DEVICES"] == seen["CUDA_VISIBLE_DEVICES"]
+        left = seen.get("ROCR_VISIBLE_DEVICES", "0,1,2,3,4,5,6,7").split(",")
+        assert left[int(seen["HIP_VISIBLE_DEVICES"])] == card
