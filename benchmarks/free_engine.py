@@ -6,6 +6,7 @@ from pathlib import Path
 
 from benchmarks.peers.free_model import answer, picture
 from pipelines.contract import Result
+from prompt_utils.errors import SettingsError
 
 
 class FreeEngine:
@@ -21,6 +22,12 @@ class FreeEngine:
 
     def close(self):
         pass
+
+
+class StoppingEngine(FreeEngine):
+    def stream(self, requests, task):
+        next(iter(requests))
+        raise SettingsError("The engine stopped at its first request, as it was meant to.")
 
 
 class SleepingEngine(FreeEngine):
