@@ -29,10 +29,11 @@ from jobs.store.tally import Tally
 
 FREE, STOPPING = "benchmarks.free_engine.FreeEngine", "benchmarks.free_engine.StoppingEngine"
 DRAW = ("modality=text2img", f"dit.engine={STOPPING}", "dit.size=1024x1024")
-# Run by every Python process of a command: it notes each file that is opened below a folder, and the bytes read.
+# Every Python process of a command runs this. It notes the opens, listings and reads below a folder.
 COUNTER = """
 import builtins, io, os, sys
-log, below = os.open(os.environ["COUNT_TO"], os.O_WRONLY | os.O_APPEND | os.O_CREAT), os.environ["COUNT_BELOW"]
+log = os.open(os.environ["COUNT_TO"], os.O_WRONLY | os.O_APPEND | os.O_CREAT)
+below = os.environ["COUNT_BELOW"]
 def note(kind, path, size=0):
     os.write(log, f"{kind}\\t{size}\\t{path}\\n".encode())
 class Counted(io.FileIO):
@@ -122,8 +123,8 @@ def joining(folder: Path, rows: int, peers: int) -> None:
     _, seconds = command(folder / "nothing counted", "status", out)
     print(
         f"{rows:,} rows, {len(run.directory.names('data')):,} files, {peers:,} peers: "
-        f"a worker joins with {counts['read'] / 1e6:.1f} MB read, {counts['open']:,} opens and {counts['list']} "
-        f"listings (the array's first: {first['read'] / 1e6:.1f} MB, {first['open']:,} opens); "
+        f"a worker joins with {counts['read'] / 1e6:.1f} MB read, {counts['open']:,} opens and "
+        f"{counts['list']} listings (the array's first: {first['read'] / 1e6:.1f} MB, {first['open']:,} opens); "
         f"jobs.status takes {seconds:.1f} CPU seconds"
     )
 

@@ -3,6 +3,7 @@
 import functools
 import os
 import sys
+import tempfile
 from pathlib import Path
 
 from benchmarks.peers.free_model import answer, png
@@ -37,7 +38,7 @@ def with_datasets(shards: str, out: Path, make) -> None:
     rows.map(lambda row: {"image": make(row["n"])}, num_proc=CORES).to_parquet(out / "all.parquet")
 
 
-def with_datatrove(shards: str, out: Path, make) -> None:
+def with_datatrove(shards: str, out: Path | str, make) -> None:
     from datatrove.executor import LocalPipelineExecutor
     from datatrove.pipeline.readers import JsonlReader
     from datatrove.pipeline.writers import ParquetWriter
@@ -50,14 +51,14 @@ def with_datatrove(shards: str, out: Path, make) -> None:
             yield document
 
     steps = [JsonlReader(shards, text_key="prompt"), generate, ParquetWriter(str(out), expand_metadata=True)]
-    LocalPipelineExecutor(steps, tasks=CORES, logging_dir=str(out / "logs"), start_method="fork").run()
+    LocalPipelineExecutor(steps, tasks=CORES, logging_dir=f"{out}/logs", start_method="fork").run()
 
 
 def main(out: str, library: str, shards: str, rows: str, kind: str) -> None:
     os.environ.update(RAY_USAGE_STATS_ENABLED="0", DAFT_ANALYTICS_ENABLED="0", SCARF_NO_ANALYTICS="true")
     make = None if kind == "text" else functools.partial(png, fast=kind == "fast-png")
-    with warm(out, int(rows)) as folder:
-        globals()[f"with_{library}"](shards, folder, make)
+    with tempfile.TemporaryDirectory() as local, warm(local if "://" in out else out, int(rows)) as folder:
+        globals()[f"with_{library}"](shards, out if "://" in out else folder, make)
 
 
 if __name__ == "__main__":
