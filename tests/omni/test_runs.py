@@ -227,26 +227,24 @@ def test_the_ar_stage_alone_answers_and_thinks(checkpoint, tmp_path):
     assert run.log.count("vLLM-Omni deploy file") == 1
 
 
-def test_edits_reuse_kv_and_a_dead_stage_ends_the_job_with_them_saved(checkpoint, tmp_path):
-    rows = [{"prompt": "Add a hat", "images": pictures(count)} for count in (1, 2) * 10]
+def test_edits_reuse_kv_and_a_dead_stage_is_started_again(checkpoint, tmp_path):
+    rows = [{"prompt": "Add a hat", "images": pictures(count)} for count in (1, 2) * 2]
     run = Run(checkpoint, tmp_path, rows, "+modality=img2img", "ar.batch_size=2")
     deadline = time.monotonic() + TIMEOUT_S
-    while len(run.reused_lengths) < 4 and run.process.poll() is None and time.monotonic() < deadline:
+    while len(run.reused_lengths) < 2 and run.process.poll() is None and time.monotonic() < deadline:
         time.sleep(0.1)
     family = psutil.Process(run.process.pid).children(recursive=True)
     drawing = int(re.search(r"DiffusionWorker pid=(\d+)", run.log)[1])
     next(process for process in family if process.pid == drawing).kill()
-    run.finish(1)
+    run.finish(0)
 
     assert "target size=96x160 (AR ratio_idx=12)" in run.log
     for process in family:
         with suppress(psutil.NoSuchProcess):
             assert process.status() == psutil.STATUS_ZOMBIE
     assert min(run.reused_lengths) > 128  # The input images' KV was handed over too.
-    assert "EngineDeadError" in run.output
-    command = [sys.executable, "-m", "jobs.status", run.directory, "--json"]
-    status = json.loads(subprocess.run(command, cwd=ROOT, capture_output=True).stdout)
-    assert status["done"] >= 2 and status["missing"] and not status["failed"]
+    assert run.log.count("vLLM-Omni deploy file") == 2
+    assert [size(row) for row in run.rows()] == [CHOSEN] * len(rows)
 
 
 @pytest.fixture(scope="module")
