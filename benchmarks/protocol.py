@@ -124,7 +124,8 @@ def joining(folder: Path, rows: int, peers: int) -> None:
     print(
         f"{rows:,} rows, {len(run.directory.names('data')):,} files, {peers:,} peers: "
         f"a worker joins with {counts['read'] / 1e6:.1f} MB read, {counts['open']:,} opens and "
-        f"{counts['list']} listings (the array's first: {first['read'] / 1e6:.1f} MB, {first['open']:,} opens); "
+        f"{counts['list']} listings "
+        f"(the array's first: {first['read'] / 1e6:.1f} MB, {first['open']:,} opens); "
         f"jobs.status takes {seconds:.1f} CPU seconds"
     )
 

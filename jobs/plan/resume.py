@@ -171,20 +171,11 @@ def _require_same_rows(draft: Draft, run: Run, input: Input) -> None:
 
 def require_no_rival(run: Run, theirs: Layout | None, input: Input) -> None:
     """Finished rows cannot show that live workers are reading another input."""
-    if theirs and not reads_alike(theirs, input) and run.leases.census()[0]:
+    if theirs and not input.reads_like(theirs) and run.leases.census()[0]:
         raise SettingsError(
             f"Workers are filling {run.directory} from another input than this data.path.\n"
             "Let them finish or stop them, or choose another output.dir."
         )
-
-
-def reads_alike(theirs: Layout, input: Input) -> bool:
-    """Workers that read the same place stop by themselves where it has changed."""
-    ours = input.layout
-    is_copy = ours.contents == theirs.contents and not input.source.names_pictures
-    return ours.numbers_like(theirs) and (
-        ours.place == theirs.place or ours.attempt == theirs.attempt or is_copy
-    )
 
 
 def _require_same_results(verdict: Verdict, run: Run) -> None:

@@ -100,6 +100,16 @@ class Input:
         for span in self.layout.spans(rows):
             yield from self.source.read(*span)
 
+    def reads_like(self, theirs: Layout) -> bool:
+        """Whether workers with that layout may share a run with ours.
+
+        Those that read the same place stop by themselves where it has changed.
+        """
+        ours = self.layout
+        is_copy = ours.contents == theirs.contents and not self.source.names_pictures
+        is_same = ours.place == theirs.place or ours.attempt == theirs.attempt or is_copy
+        return is_same and ours.numbers_like(theirs)
+
 
 def _hash(value: object) -> str:
     return xxhash.xxh3_64_hexdigest(json.dumps(value).encode())

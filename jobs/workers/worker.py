@@ -1,5 +1,6 @@
 """The worker process: it makes passes over each of its supervisor's plans, and stops when told."""
 
+import gc
 import os
 import signal
 import sys
@@ -9,7 +10,6 @@ from contextlib import suppress
 from multiprocessing.connection import Connection
 
 from jobs.plan.plan import Plan
-from jobs.plan.resume import reads_alike
 from jobs.reader.indexing import stored_layout
 from jobs.reader.rows import InputChanged
 from jobs.store import Store
@@ -49,6 +49,8 @@ class Worker:
     def run(self) -> None:
         if self._config.cores and sys.platform == "linux":
             os.sched_setaffinity(0, self._config.cores)
+        # A chunk's rows are tens of thousands of objects with no cycles, which the default scans many times.
+        gc.set_threshold(50_000)
         # The engine may be deep in a long call, so stopping never depends on this thread.
         threading.Thread(target=self._await_stop, daemon=True).start()
         self._catch_stop_signals()
@@ -74,7 +76,7 @@ class Worker:
             self._report(Activity(run.directory, "reading"))
             run.require_current()
             run.leases.renew(self._config.worker)
-            if (layout := stored_layout(run)) and not reads_alike(layout, plan.input):
+            if (layout := stored_layout(run)) and not plan.input.reads_like(layout):
                 raise JobError(f"Another command has begun to fill {run.directory} from another input.")
             self._fill(plan, wait=wait)
         except Exception as error:
