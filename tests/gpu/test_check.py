@@ -17,6 +17,11 @@ from tests.gpu.machine import ROOT
 
 pytestmark = pytest.mark.slow
 NAMES = [step.name for step in (*steps.TESTS, *steps.BENCHMARKS)]
+NOT_INSTALLED = """
+from importlib import metadata
+find = metadata.Distribution.from_name
+metadata.Distribution.from_name = lambda name: find("not-installed" if name == "genbatch" else name)
+"""
 
 
 def check(folder, *arguments, python=sys.executable, **environment):
@@ -30,8 +35,9 @@ def check(folder, *arguments, python=sys.executable, **environment):
     return ended.returncode, ended.stdout + ended.stderr, {name: rest for name, *rest in rows}
 
 
-def test_the_rehearsal_passes_every_step(tmp_path):
-    code, printed, rows = check(tmp_path, "--rehearse", "--minutes=40")
+def test_the_rehearsal_passes_every_step_in_a_checkout_that_is_not_installed(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(NOT_INSTALLED)
+    code, printed, rows = check(tmp_path, "--rehearse", "--minutes=40", PYTHONPATH=str(tmp_path))
     assert {name: verdict for name, (verdict, _) in rows.items()} == dict.fromkeys(NAMES, "passed"), printed
     assert code == 0 and "genbatch is faster" in printed and "FP8's error" in printed
     assert "PASSED" in (tmp_path / "check.log").read_text()
