@@ -11,6 +11,7 @@ from jobs.plan.points import Invocation, Point
 from jobs.plan.presets import layers_of, load_preset, presets_with, settle_stage
 from jobs.plan.system_prompt import read_system_prompt
 from jobs.plan.validation import validate
+from jobs.reader.locate import is_on_hub
 from jobs.reader.settings import DataSettings, with_template_file
 from jobs.store import Run
 from jobs.store.locations import is_url
@@ -58,7 +59,8 @@ def resolve(point: Point, invocation: Invocation) -> Job:
     validate(flatten(asdict(config)))
 
     data = with_template_file(config.data)
-    data = replace(data, path=_anchored(data.path), image_root=_absolute(data.image_root))
+    path = data.path if is_on_hub(data.path) else _absolute(data.path)
+    data = replace(data, path=path, image_root=_absolute(data.image_root))
     has_input = data.path is not None or config.prompt is not None
     has_model = config.model or any(stage.model or stage.engine for stage in (config.ar, config.dit))
     model = config.model

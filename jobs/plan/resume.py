@@ -4,6 +4,7 @@ import copy
 import itertools
 import re
 import shlex
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field, replace
 
 from jobs.plan.code import code_of, require_same_code
@@ -22,6 +23,7 @@ from pipelines.settings import Task
 from prompt_utils.errors import SettingsError
 
 _NEVER_ADOPTED = {"model", "devices", "batch_size"}
+_FOUND_COLUMNS = {"data.prompt_column", "data.system_column"}
 
 
 class OtherInput(SettingsError):
@@ -88,7 +90,8 @@ def _examine(draft: Draft, input: Input | None) -> Verdict:
         input = input or _todays_input(draft, run)
         _require_no_mixed_hardware(Verdict(draft, draft.job.task, input), run)
     task = adopt(draft, run.manifest)
-    if changes := changed_settings(run.manifest.settings, result_settings(draft.job, task)):
+    changes = changed_settings(run.manifest.settings, result_settings(draft.job, task))
+    if changes and not _only_answers_the_reader(draft, run, changes):
         if _is_abandoned(run):
             return Verdict(draft, draft.job.task, input or _todays_input(draft, None), abandoned=run)
         advice = "Restore them to resume, or choose another output.dir."
@@ -142,6 +145,16 @@ def _require_no_mixed_hardware(verdict: Verdict, run: Run) -> None:
 def _is_finished_as_asked(verdict: Verdict, run: Run) -> bool:
     asked = replace(run.manifest, rows=verdict.rows, samples=verdict.draft.samples)
     return progress_of(replace(run, manifest=asked)).is_finished
+
+
+def _only_answers_the_reader(draft: Draft, run: Run, changes: Iterable[str]) -> bool:
+    """A run may be told which column it had found by itself. Its finished rows show whether that is so."""
+    unset = _FOUND_COLUMNS - run.manifest.settings.keys()
+    if draft.is_named_by_us or not unset.issuperset(changes):
+        return False
+    names = [key.removeprefix("data.") for key in _FOUND_COLUMNS]
+    was_told = all(run.manifest.data.get(name) == getattr(draft.job.data, name) for name in names)
+    return was_told or not run.leases.census()[0]
 
 
 def _todays_input(draft: Draft, run: Run | None) -> Input:

@@ -7,9 +7,9 @@ from typing import Any
 
 from xxhash import xxh3_64_hexdigest
 
+from jobs.reader.image_cells import without_credentials
 from jobs.reader.rows import ImageRef, Row
 from prompt_utils.errors import RowError
-from prompt_utils.redaction import redact_urls
 
 COMPARED_COLUMNS = ("id", "row", "sample", "prompt", "source", "error", "input_hash", "input_stamp")
 _NO_OVERRIDES = Row(0, "", "", "", "").overrides  # Most rows share this one, and need no more thought.
@@ -69,7 +69,7 @@ def difference(row: Row, record: Mapping[str, Any], *, files_touched: bool = Tru
         return f"it cannot be read: {row.error}"
     if prompt_of(row, sample) != record["prompt"]:
         return "its prompt differs"
-    if row.source != record["source"] and redact_urls(row.source) != redact_urls(record["source"]):
+    if row.source != record["source"] and row.source != without_credentials(record["source"]):
         return "its other columns differ"
     if record["input_hash"] is None:
         return None

@@ -157,7 +157,7 @@ def _stats(root: Store, names: Iterable[str]) -> dict[str, Stat]:
     by_folder = defaultdict(list)
     for name in names:
         by_folder[posixpath.dirname(name)].append(name)
-    found = {}
+    found: dict[str, Stat | None] = {}
     for folder, wanted in by_folder.items():
         listed = root.stats(folder) if len(wanted) > 1 else {}
         found |= {name: listed.get(posixpath.basename(name)) or root.stat(name) for name in wanted}

@@ -89,7 +89,7 @@ class FileSource:
                     f"{file.name} lacks the column {lacking[0]!r}, which the first file has. Rename it, "
                     f"or run that file by itself. Its columns are: {listed(table.header)}."
                 )
-            size, digest, details = table.scan(previous and previous.details)
+            size, digest, details = table.scan(previous.details if previous else None)
             details |= {"format": kind, "layout": table.layout}
             details |= self._second_pass(table, details)
         spans = details.get("spans")

@@ -150,9 +150,17 @@ class Version1Run(Run):
         return None
 
     def misread(self, row: "Row") -> str | None:
-        columns = {name.strip().lower() for name in json.loads(row.source)} if row.messages else set()
-        if "system" in columns or {"prompt", "messages"} <= columns:
-            return "it was generated without its system turn"
+        if not row.messages:
+            return None
+        fields = {name.strip().lower(): value for name, value in json.loads(row.source).items()}
+        if row.messages[0]["content"] in (fields.get("system"), fields.get("system_prompt")):
+            return "it was generated without its system turn, which data.system_column=none leaves out"
+        is_beside_prompt = fields.get("prompt") and fields.get("messages")
+        has_both = is_beside_prompt or fields.get("conversations") or fields.get("conversation")
+        if has_both and self.manifest.data["prompt_column"] is None:
+            return "it was generated from its prompt alone, which data.prompt_column can still ask for"
+        if row.images and "<image>" in row.source:
+            return "it was generated with <image> as text"
         return None
 
     # Upgrading.

@@ -13,7 +13,7 @@ from PIL import Image
 import genbatch
 from jobs.reader.python_rows import save_rows
 from prompt_utils.errors import SettingsError
-from tests.reader.inputs import BLUE, RED, encoded, pairs, png, prompts, rows_of, seen, tar, write
+from tests.reader.inputs import BLUE, RED, encoded, jsonl, pairs, png, prompts, rows_of, seen, tar, write
 from tests.running.job import LOOK, TEXT
 
 
@@ -128,3 +128,14 @@ def test_a_dataset_gives_the_rows_that_iterating_it_would():
 def test_what_is_not_rows_is_refused(data, overrides, error):
     with pytest.raises(error, match="data="):
         genbatch.generate(*TEXT, *overrides, data=data)
+
+
+@pytest.mark.slow
+def test_a_run_resumes_when_a_new_row_makes_it_name_its_column(job):
+    rows = [{"instruction": "Hello.", "note": "x"}, {"instruction": "Sort.", "context": "b, a"}]
+    jsonl(job.input, rows[0])
+    assert job.run(*TEXT).code == 0
+    jsonl(job.input, *rows)
+    assert job.run(*TEXT).code == job.run(*TEXT, "data.prompt_column=note").code == 2
+    assert job.run(*TEXT, "data.prompt_column=instruction").code == 0
+    assert job.requested() == [(0, 0), (1, 0)]

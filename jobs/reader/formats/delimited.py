@@ -179,6 +179,8 @@ class Csv(TextTable):
             mark: (line, not any(map(is_known, cells)), -len(cells)) for mark, (line, cells) in wide.items()
         }
         best = min(ranks, key=ranks.__getitem__)
+        if self.data.header_line is not None:
+            return best
         for other in wide.values():
             if other.number != wide[best].number and len(other.cells) > 1 and is_plainly_header(other):
                 raise uncertain_header(self.name, "line", [wide[best], other])

@@ -75,7 +75,7 @@ def table_layout(name: str, unit: str, top: Sequence[Line], data: DataSettings) 
 def _names_columns(row: Line, data: DataSettings) -> bool:
     asked, cells = named_columns(data), row.cells
     named = {normalise(name) for name in asked if not name.isdecimal()}
-    if any(map(is_picture_name, cells)):
+    if any(is_picture_name(cell) or "\t" in cell for cell in cells):
         return False
     if asked and not named:
         cells = [cells[number] for number in map(int, asked) if number < len(cells)]
