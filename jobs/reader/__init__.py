@@ -3,9 +3,10 @@
 from jobs.reader.files import is_remote, open_folder
 from jobs.reader.formats.table import unreadable_as_settings_error
 from jobs.reader.locate import locate
+from jobs.reader.prompt_source import PromptSource
 from jobs.reader.rows import Source
 from jobs.reader.settings import DataSettings, check_settings, with_template_file
-from jobs.reader.source import FileSource, PromptSource
+from jobs.reader.source import FileSource
 from jobs.store import Run
 from prompt_utils.errors import SettingsError
 

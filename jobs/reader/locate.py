@@ -136,20 +136,17 @@ def _stamped(root: Store, selection: Selection) -> list[InputFile]:
     if (listing := selection.listing) is None:
         stats = _stats(root, selection.tables)
         scope = sorted(selection.split_pictures or ())
-        return [
-            InputFile(name, digest_of([root.location, name, stat.identity, *scope]), stat.size)
-            for name in selection.tables
-            for stat in [stats.get(name) or _missing(root, name)]
-        ]
+        if gone := [name for name in selection.tables if name not in stats]:
+            raise SettingsError(f"{root / gone[0]} is not a regular file, or is a link to one that is gone.")
+        stamps = {
+            name: digest_of([root.location, name, stat.identity, *scope]) for name, stat in stats.items()
+        }
+        return [InputFile(name, stamps[name], stats[name].size) for name in selection.tables]
     read = [name for name in listing.rows if not is_picture_name(name) or may_have_pages(name)]
     stats = _stats(root, [*read, *listing.sidecars])
     identities = (f"{name} {stat.identity}" for name, stat in sorted(stats.items()))
     size = _BYTES_PER_NAME * len(listing.rows) + sum(stat.size for stat in stats.values())
     return [InputFile(LISTING, digest_of([root.location, *listing.rows, *identities]), size)]
-
-
-def _missing(root: Store, name: str) -> Stat:
-    raise SettingsError(f"{root / name} is not a regular file, or is a link to one that is gone.")
 
 
 def _stats(root: Store, names: Iterable[str]) -> dict[str, Stat]:

@@ -114,7 +114,8 @@ def choose_roles(
     images = [columns.named("image_column", name) for name in data.image_column or ()]
     if takes_images:
         best = None if images else columns.found("image", IMAGE_NAMES)
-        roles.images = images or ([best] if best else [*columns.matching([r"image_?\d+"]), []][0])
+        numbered = [name for name in columns.names if re.fullmatch(r"image_?\d+", normalise(name))]
+        roles.images = images or ([best] if best else numbered)
     asked = {role: getattr(data, f"{role}_column") for role in VALUE_ROLES}
     roles.values = {
         role: columns.named(f"{role}_column", name) for role, name in asked.items() if name is not None
@@ -128,8 +129,8 @@ def _find_prompt(roles: Roles, columns: Columns) -> None:
         conversations.insert(0, BATCH_MESSAGES)
     advice = ", or combine them with data.template"
     roles.prompt = columns.found("prompt", PROMPT_NAMES, advice) or next(iter(conversations), None)
-    late = () if columns.is_header else CONVERSATION_NAMES  # They may first appear far down the file.
-    roles.messages = list(dict.fromkeys([*conversations, *late]))
+    # The usual names count even if they first appear far down, or in a later file.
+    roles.messages = list(dict.fromkeys([*conversations, *CONVERSATION_NAMES]))
     if roles.prompt is None and not set(columns.names) & set(PROMPTLESS_INPUTS):
         lists = [f" {_list_advice(name)}" for name in columns.names if columns.holds_texts(name)]
         raise SettingsError(
@@ -155,7 +156,7 @@ def _system_columns(
     if draws or has_prompt or columns.sample[0].earlier:
         return []
     found = columns.found("system", ["|".join(SYSTEM_NAMES)])
-    names = [found] if found else [] if columns.is_header else SYSTEM_NAMES
+    names = [found] if found else SYSTEM_NAMES
     used = [roles.prompt, *(name for _, name in roles.template or ())]
     return [name for name in names if name not in used]
 

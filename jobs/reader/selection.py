@@ -73,12 +73,13 @@ def select(
 
 def _tables(names: list[str], kind: str | None) -> list[str]:
     # img2dataset leaves its reports beside each shard, which is a tar or a folder.
-    shards = {name.removesuffix(".tar") for name in names if name.endswith(".tar")}
-    shards |= {posixpath.dirname(name) for name in names}
-    reported = {stem for stem in shards if kind != "parquet"} & {
-        name.removesuffix("_stats.json") for name in names
+    shards = {
+        name.removesuffix(".tar") if name.endswith(".tar") else posixpath.dirname(name) for name in names
     }
-    reports = {stem + suffix for stem in reported for suffix in (".parquet", "_stats.json")}
+    shards &= {name.removesuffix("_stats.json") for name in names}
+    reports = {
+        stem + suffix for stem in shards for suffix in (".parquet", "_stats.json") if kind != "parquet"
+    }
     names = [name for name in names if name not in reports]
     if kind is None:  # Beside other tables, YAML holds their settings.
         known = [name for name in names if format_of(name)]

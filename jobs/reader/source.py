@@ -1,4 +1,4 @@
-"""The Source over any files, and over `prompt=` alone."""
+"""The Source over any files."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -21,13 +21,12 @@ from jobs.reader.formats.table import (
     Options,
     Record,
     Table,
-    to_json,
     unreadable_as_settings_error,
 )
 from jobs.reader.formats.tar import TarPicture
 from jobs.reader.images import FilePicture, is_picture_name, is_picture_or_pdf
 from jobs.reader.locate import Located
-from jobs.reader.rows import FileIndex, InputChanged, InputFile, Row
+from jobs.reader.rows import FileIndex, InputFile, Row
 from jobs.reader.settings import DataSettings
 from jobs.reader.unused import UnusedInput
 from pipelines.contract import RICH_INPUTS
@@ -64,13 +63,14 @@ class FileSource:
             is_sheet=table.is_sheet,
             allowed=found.allowed,
         )
-        self._needed = [name for name in builder.prompt_columns if name in (table.header or ())]
+        self._header = table.header or ()
         self.columns = builder.columns | dict(table.notes)
         self.columns |= {"files": str(len(self.files))} if len(self.files) > 1 else {}
         is_chosen_for_user = prompt is None and data.prompt_column is None and data.template is None
         self._watch = UnusedInput(builder.roles) if is_chosen_for_user and not draws else None
-        for record in sample if self._watch else ():
-            self._watch.check(record)  # type: ignore[union-attr]
+        if self._watch:
+            for record in sample:
+                self._watch.check(record)
         self.names_pictures, self.passed_over = takes_images, found.selection.passed_over
         if takes_images:
             self._find_pictures(table, sample)
@@ -84,11 +84,7 @@ class FileSource:
                 kind, table = self._open(file.name, replace(self._options, watch=self._watch))
             except NoRows:
                 return FileIndex(file.name, file.stamp, 0, 0, digest_of([]), {"counts": []})
-            if table.header and (lacking := [name for name in self._needed if name not in table.header]):
-                raise SettingsError(
-                    f"{file.name} lacks the column {lacking[0]!r}, which the first file has. Rename it, "
-                    f"or run that file by itself. Its columns are: {listed(table.header)}."
-                )
+            self._require_same_columns(table)
             size, digest, details = table.scan(previous.details if previous else None)
             details |= {"format": kind, "layout": table.layout}
             details |= self._second_pass(table, details)
@@ -140,7 +136,7 @@ class FileSource:
 
     def _find_pictures(self, table: Table, sample: list[Record]) -> None:
         names = table.header or list(dict.fromkeys(key for record in sample for key in record.fields))
-        pictures = next(filter(None, (self._builder.build(0, record).images for record in sample)), [])
+        pictures = [picture for record in sample for picture in self._builder.build(0, record).images]
         if not self._builder.roles.images and not set(names) & set(RICH_INPUTS):
             if not pictures:
                 raise SettingsError(
@@ -151,7 +147,20 @@ class FileSource:
             self.columns = {**self.columns, "image": where}
         if any(isinstance(picture, FilePicture) for picture in pictures) and not isinstance(table, Listing):
             self.passed_over = [name for name in self.passed_over if not is_picture_or_pdf(name)]
-        self.names_pictures = not all(isinstance(each, TarPicture) for each in pictures) or not pictures
+        data, are_packed = self._options.data, {type(picture) for picture in pictures} == {TarPicture}
+        is_pinned = self.revision is not None and not (data.image_root or data.fetch_urls)
+        self.names_pictures = not (are_packed or is_pinned)
+
+    def _require_same_columns(self, table: Table) -> None:
+        """A later file must have the prompt's columns, and spell any other with a role as the first does."""
+        roles, header = self._builder.roles, table.header or self._header
+        others = [*roles.id, *roles.images, *roles.system, *roles.messages, *roles.values.values()]
+        needed = self._builder.prompt_columns + [name for name in others if match_column(name, header)]
+        if lacking := [name for name in needed if name in self._header and name not in header]:
+            raise SettingsError(
+                f"{table.name} lacks the column {lacking[0]!r}, which the first file has. Rename it, "
+                f"or run that file by itself. Its columns are: {listed(header)}."
+            )
 
     def _second_pass(self, table: Table, details: Details) -> Details:
         """Only a file whose header calls for it has its rows parsed."""
@@ -174,13 +183,12 @@ class FileSource:
 
 def _first_records(table: Table, count: int) -> list[Record]:
     sample, first, size = [], None, 0
+    hidden = _PICTURE_CHARS if table.options.takes_images and table.header else 0
     for record in islice(table.head(), count):
         first = first or record
         if record.error is None:
             sample.append(record)
-        size += len(record.source) + _PICTURE_CHARS * (
-            table.options.takes_images and table.header is not None
-        )
+        size += len(record.source) + hidden
         if sample and size > SAMPLE_CHARS:
             break
     if first and not sample and table.header is None:
@@ -197,26 +205,3 @@ def _rows_with_named_keys(table: Table, sample: list[Record], named: list[str]) 
             having = (record for record in table.head() if cell(record.fields, name) is not None)
             for record in islice(having, 1):
                 yield replace(record, fields={k: v for k, v in record.fields.items() if k in (name, top)})
-
-
-class PromptSource:
-    samples = 1
-    passed_over: Sequence[str] = ()
-    names_pictures = False
-    revision: str | None = None
-
-    def __init__(self, prompt: str, data: DataSettings, draws: bool) -> None:
-        fields = {"prompt": prompt}
-        self._record = Record(fields, to_json(fields), "prompt")
-        self._builder = RowBuilder("prompt", [self._record], data, None, False, draws, header=["prompt"])
-        self.columns: Mapping[str, str] = self._builder.columns
-        self.files: Sequence[InputFile] = [InputFile("prompt", digest_of([prompt]), len(prompt))]
-
-    def index(self, file: InputFile, previous: FileIndex | None) -> FileIndex:
-        return FileIndex(file.name, file.stamp, 1, file.size, file.stamp, {})
-
-    def read(self, index: FileIndex, rows: range, first: int) -> Iterator[Row]:
-        if index.digest != self.files[0].stamp:
-            raise InputChanged("prompt= has changed since it was indexed.")
-        if 0 in rows:
-            yield self._builder.build(first, self._record)

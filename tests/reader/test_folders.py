@@ -118,6 +118,17 @@ def test_files_that_are_not_read_are_listed(tmp_path):
     assert source_of(tmp_path / "set", images=True).passed_over == ["config.yaml"]
 
 
+def test_img2datasets_folders_of_files_are_not_asked_about(tmp_path):
+    for name, content in {
+        "0/1.png": png(RED),
+        "0/1.txt": "red",
+        "0.parquet": "x",
+        "0_stats.json": "{}",
+    }.items():
+        write(tmp_path / name, content)
+    assert seen(rows_of(tmp_path, images=True)) == [("0/1.png", "red", [RED])]
+
+
 def test_one_metadata_file_serves_every_split(tmp_path):
     names = ["train/w.png", "test/x.png", "./test/y.png", "train/y.png", "test/z.png"]
     for name in names:
@@ -141,6 +152,11 @@ def test_files_may_be_empty_but_must_agree_on_the_prompt_column(tmp_path):
     }.items():
         write(tmp_path / f"{name}.csv", text)
     assert [(row.prompt, row.file) for row in rows_of(tmp_path)] == [("a fox", "c.csv"), ("an owl", "d.csv")]
+    write(tmp_path / "e.csv", "system,prompt\nBe brief.,a bee\n")
+    assert rows_of(tmp_path)[2].messages[0]["content"] == "Be brief."
+    write(tmp_path / "e.csv", "ID,prompt\n7,a bee\n")
+    with pytest.raises(SettingsError, match=r"e\.csv lacks the column 'id'"):
+        rows_of(tmp_path)
     write(tmp_path / "e.csv", "caption\na bee\n")
     with pytest.raises(SettingsError, match=r"e\.csv lacks the column 'prompt'"):
         rows_of(tmp_path)

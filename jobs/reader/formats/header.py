@@ -13,6 +13,7 @@ from prompt_utils.errors import SettingsError
 
 TOP_ROWS = 30  # Among which the header is looked for.
 MARGIN_ROWS = 3  # The most that a title or a footer takes up, where its width does not give it away.
+_SEARCHED_COLUMNS = 16_384  # As many as a spreadsheet has.
 
 is_number = re.compile(r"\s*-?\d+(\.\d+)?\s*").fullmatch
 
@@ -73,7 +74,7 @@ def table_layout(name: str, unit: str, top: Sequence[Line], data: DataSettings) 
 
 
 def _names_columns(row: Line, data: DataSettings) -> bool:
-    asked, cells = named_columns(data), row.cells
+    asked, cells = named_columns(data), row.cells[:_SEARCHED_COLUMNS]
     named = {normalise(name) for name in asked if not name.isdecimal()}
     if any(is_picture_name(cell) or "\t" in cell for cell in cells):
         return False

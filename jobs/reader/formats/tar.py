@@ -147,14 +147,7 @@ class Shard(Table):
         members = self._members(stream, start)
         if not self._is_folder:
             return (Sample(key, list(group)) for key, group in groupby(members, _key))
-        by_name = {member.name: member for member in members}
-        beside = {name: sidecars_of(name, by_name) for name in by_name if is_picture_or_pdf(name)}
-        rows = sorted(by_name.keys() - {name for names in beside.values() for name in names})
-        return (
-            Sample(name if name in beside else os.path.splitext(name)[0], [by_name[n] for n in names])
-            for name in rows
-            for names in [[name, *beside.get(name, ())]]
-        )
+        return _pair_by_stem({member.name: member for member in members})
 
     def _members(self, stream: BinaryIO, start: int | None) -> Iterator[Member]:
         with unreadable_as_settings_error(self.file.location):
@@ -178,6 +171,13 @@ class Shard(Table):
             if rest := len(piece.lstrip(b"\0")):
                 return stream.tell() - rest
         return None
+
+
+def _pair_by_stem(members: dict[str, Member]) -> Iterator[Sample]:
+    beside = {name: sidecars_of(name, members) for name in members if is_picture_or_pdf(name)}
+    for name in sorted(members.keys() - {sidecar for names in beside.values() for sidecar in names}):
+        key = name if name in beside else os.path.splitext(name)[0]
+        yield Sample(key, [members[each] for each in [name, *beside.get(name, ())]])
 
 
 def _read(stream: BinaryIO, member: Member, limit: int) -> bytes:
