@@ -28,9 +28,13 @@ NEUTRAL_FIELDS = (
     "service_tier",
 )
 
-_KEYS = (*MATERIAL, *CHAT_FIELDS, "instances", "body", "tool_calls")
-_SPELLINGS = "|".join(form(key) for key in _KEYS for form in (str, str.title, str.upper))
-_KEY_IN_JSON = re.compile(rf'"(?:{_SPELLINGS}|B)"')
+# These find the few lines of JSON that are worth parsing.
+_KEYS = (*MATERIAL, *CHAT_FIELDS, "instances", "tool_calls")
+_LOWER = "|".join(_KEYS)
+_UPPER = "|".join(["B", *map(str.title, MATERIAL), *map(str.upper, MATERIAL)])
+_KEY_IN_JSON = re.compile(rf'"(?:(?=[a-z])(?:{_LOWER})|(?=[A-Z])(?:{_UPPER}))"')
+_USUAL = "|".join(("role", "content", *NEUTRAL_FIELDS, "custom_id", "body", "method", "url", "type", "text"))
+_OTHER_KEY_IN_REQUEST = re.compile(rf'"(?=[\w-]++"\s*:)(?!(?:{_USUAL})")', re.ASCII)
 
 
 class UnusedInput:
@@ -40,11 +44,11 @@ class UnusedInput:
         self._roles = roles
 
     def is_in(self, text: str) -> bool:
-        return _KEY_IN_JSON.search(text) is not None
+        return (_OTHER_KEY_IN_REQUEST if '"body"' in text else _KEY_IN_JSON).search(text) is not None
 
     def is_among(self, header: Sequence[str]) -> bool:
         others = [name for name in header if name != self._roles.prompt]
-        return any(normalise(name) in _KEYS or name == "B" for name in others)
+        return any(normalise(name) in _KEYS or name in ("B", "body") for name in others)
 
     def check(self, record: Record) -> None:
         fields, roles = record.fields, self._roles
