@@ -47,7 +47,7 @@ def run_here(invocation: Invocation, verdicts: Sequence[Verdict]) -> Launched:
     runs = [plan.run for plan in plans if _is_current(plan.run)]
     if not runs:
         return Launched(root, 1, errors)
-    progress = [(run, progress_of(run, audit=not draft.attempt.is_shared)) for run in runs]
+    progress = [(run, _progress_at_end(run, draft)) for run in runs]
     _leave_in_order(progress, outcome)
     if outcome.generated and draft.indexer.has_ids and progress[0][1].complete:
         _warn_of_repeated_ids(runs[0])
@@ -70,7 +70,7 @@ def run_here(invocation: Invocation, verdicts: Sequence[Verdict]) -> Launched:
 def fill(plans: Sequence[Plan], draft: Draft, root: Store) -> Outcome:
     """Start workers if any of the runs is unfinished, and wait for them."""
     # The files were audited when the input was checked. A joining worker reads no log of its peers.
-    before = [progress_of(plan.run, audit=False, logs=not plan.run.leases.census()[0]) for plan in plans]
+    before = [progress_of(plan.run, audit=False, quick=True) for plan in plans]
     unfinished = [plan for plan, progress in zip(plans, before, strict=True) if not progress.is_finished]
     if not unfinished:
         return Outcome()
@@ -95,6 +95,11 @@ def _open_plans(invocation: Invocation, verdicts: Sequence[Verdict]) -> tuple[li
     if not plans:
         raise SettingsError(refusals[0].message)
     return plans, refusals
+
+
+def _progress_at_end(run: Run, draft: Draft) -> Progress:
+    """A task of a large array neither asks for every file's size nor reads every peer's log."""
+    return progress_of(run, audit=not draft.attempt.is_shared, quick=bool(run.leases.census()[0]))
 
 
 def _is_current(run: Run) -> bool:

@@ -107,7 +107,7 @@ def _amended(stored: Run, plan: Plan, latest: dict[str, Any]) -> Manifest:
 
 
 def _has_stopped_unfinished(run: Run) -> bool:
-    return not run.leases.census()[0] and not progress_of(run, audit=False, logs=False).complete
+    return not run.leases.census()[0] and not progress_of(run, audit=False, quick=True).complete
 
 
 def _shared_thoughts(point: Verdict, plan: Plan, invocation: Invocation, reused: Run | None) -> Plan:

@@ -193,11 +193,12 @@ def require_no_rival(run: Run, theirs: Layout | None, input: Input) -> None:
 
 def _require_same_results(verdict: Verdict, run: Run) -> None:
     """Other code matters only if there is something left to generate."""
+    accept_new_code = verdict.draft.job.config.accept_new_code
     try:
-        if obstacles := run.upgrade_obstacles():
+        if obstacles := run.upgrade_obstacles(accept_new_code=accept_new_code):
             lines = [f"{run.directory} was begun by a release that gave other results:", *obstacles]
             raise SettingsError("\n".join([*lines, "Choose another output.dir."]))
-        if not verdict.draft.job.config.accept_new_code:
+        if not accept_new_code:
             require_same_code(run, code_of(verdict.task))
     except SettingsError:
         if not _is_finished_as_asked(verdict, run) and not _has_nothing_good(run):

@@ -32,7 +32,8 @@ def _obstacles(draft: Draft, old: Run) -> list[str]:
     """How the old run's settings differ, apart from those that its requests show."""
     changes = changed_settings(old.manifest.settings, result_settings(draft.job, adopt(draft, old.manifest)))
     free = ("data.", "prompt", "ar.max_tokens")
-    return [line for key, line in changes.items() if not key.startswith(free)] + old.upgrade_obstacles()
+    lines = [line for key, line in changes.items() if not key.startswith(free)]
+    return lines + old.upgrade_obstacles(accept_new_code=draft.job.config.accept_new_code)
 
 
 def find_reusable(draft: Draft, *, required: bool) -> Run | None:

@@ -11,6 +11,7 @@ from jobs.store.log import Header
 from jobs.store.run import DATA, DamagedPart, Run
 from jobs.store.tally import TALLY_COLUMNS, Tally
 
+_FEW_LOGS = 32
 _PART = re.compile(r"train-(\d{6,}(?:_\d{5,})?)\.parquet")
 
 
@@ -69,13 +70,15 @@ def published_tally(run: Run, chunk: Chunk, listing: Listing | None) -> Tally:
     return Tally()
 
 
-def progress_of(run: Run, *, audit: bool = True, logs: bool = True) -> Progress:
-    """Without `logs`, records that are not yet published count as missing."""
+def progress_of(run: Run, *, audit: bool = True, quick: bool = False) -> Progress:
+    """`quick` is for a worker among many: it counts unpublished records only if few chunks have any."""
     # The logs are read first: a file that is published meanwhile then hides no record.
-    logged = run.logged_chunks() if logs else []
+    logged = run.logged_chunks()
+    if has_unpublished := quick and len(logged) > _FEW_LOGS:
+        logged = []
     last_entries = dict(zip(logged, run.directory.map(run.last_entry, logged), strict=True))
     listings = list_parts(run, audit=audit)
-    tallies, damaged, published, has_unpublished = [], [], 0, False
+    tallies, damaged, published = [], [], 0
     for name in listings.keys() | last_entries.keys():
         chunk, listing = run.grid.named(name), listings.get(name)
         if not (chunk.rows and chunk.samples):

@@ -289,7 +289,7 @@ class Run:
 
     # An older format overrides these.
 
-    def upgrade_obstacles(self) -> list[str]:
+    def upgrade_obstacles(self, *, accept_new_code: bool) -> list[str]:
         """Why this release would not give the results that are stored."""
         return []
 

@@ -5,6 +5,7 @@ under `.work/claims/CHUNK/HOLDER/`, and records did not say what they were made 
 """
 
 import json
+import re
 import socket
 import struct
 import time
@@ -40,7 +41,10 @@ if TYPE_CHECKING:
 _SCHEMA = schema_of(SCHEMA.names[: SCHEMA.names.index("failed_in") + 1])
 _FRAME = struct.Struct("<QQ")  # In a journal: a length and a CRC-32, then an Arrow record batch.
 _MOST_SAMPLES = 100_000
-_HUNYUAN_ENGINES = ("omni", "native")
+_HUNYUAN, _CHAT, _DIFFUSERS = ("omni", "native"), ("transformers", "vllm"), ("diffusers",)
+# A run holds only its model's name, so a fine-tune that is named otherwise goes unnoticed.
+_POSITIONED_EDITORS = r"(qwen.?image|longcat).*edit"
+_REASONING_MODELS = r"oss|reason|think|magistral|qwq|\br1\b|glm.?(4\.[1-9]|[5-9]|z1)|minimax|kimi"
 
 
 class Version1Run(Run):
@@ -123,21 +127,44 @@ class Version1Run(Run):
 
     # Whether this release gives the same results.
 
-    def upgrade_obstacles(self) -> list[str]:
+    def upgrade_obstacles(self, *, accept_new_code: bool) -> list[str]:
         settings = self.manifest.settings
-        engines = {settings.get("ar.engine"), settings.get("dit.engine")}
         modality, bot_task = settings["modality"], settings["bot_task"]
-        changed = {
+        engines = {stage: settings.get(f"{stage}.engine") for stage in ("ar", "dit")}
+
+        def runs(stage: str, on: tuple[str, ...], named: str = "") -> bool:
+            return engines[stage] in on and bool(re.search(named, settings[f"{stage}.model"], re.IGNORECASE))
+
+        certain = {
             "HunyuanImage-3 was given another system prompt than its checkpoint names": (
-                not engines.isdisjoint(_HUNYUAN_ENGINES)
+                any(runs(stage, _HUNYUAN) for stage in engines)
                 and (modality, bot_task) == ("text2img", "think_recaption")
                 and "ar.system_prompt" not in settings
             ),
-            "on omni, an input picture's noise depended on its batch mates": (
-                settings.get("ar.engine") == "omni" and modality.startswith("img")
+            "an input picture's noise depended on its batch mates": (
+                runs("ar", ("omni",)) and modality.startswith("img")
             ),
+            "HunyuanOCR was given another prompt than Tencent's": runs("ar", _CHAT, "hunyuan.?ocr"),
+            "the text encoder lacked its pictures' positions": runs("dit", _DIFFUSERS, _POSITIONED_EDITORS),
         }
-        return [f"  {reason}" for reason, applies in changed.items() if applies]
+        possible = {
+            "a reasoning model may have had another prompt, and its thought left in its answer": (
+                runs("ar", _CHAT, _REASONING_MODELS)
+            ),
+            "ar.choices may have been weighed before the answer began": (
+                runs("ar", _CHAT) and "ar.choices" in settings
+            ),
+            "a PEFT adapter may have had the wrong strength": (
+                runs("dit", _DIFFUSERS, "flux") and "dit.lora" in settings
+            ),
+            "a checkpoint stored in float32 or NF4 was computed in float32": self.manifest.platform != "cpu"
+            and any(runs(s, ("transformers", "diffusers")) and f"{s}.dtype" not in settings for s in engines),
+        }
+        lines = [f"  {reason}" for reason, applies in certain.items() if applies]
+        if not lines and not accept_new_code and any(possible.values()):
+            lines = [f"  {reason}" for reason, applies in possible.items() if applies]
+            lines += ["If that is not so for this model, accept_new_code=true goes on."]
+        return lines
 
     def other_input(self, path: str | None) -> str | None:
         """Its records name no picture, so a path of another name is all that can tell."""

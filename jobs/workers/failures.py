@@ -49,7 +49,7 @@ class FailureStreaks:
             self._stop_unless_explained(sample, error, by_engine)
 
     def _stop_unless_explained(self, sample: PendingSample, error: str, by_engine: bool) -> None:
-        if not by_engine and progress_of(self._run, audit=False, logs=False).done:
+        if not by_engine and progress_of(self._run, audit=False, quick=True).done:
             self.has_read_a_row = True
             return
         raise JobError(

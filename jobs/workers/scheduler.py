@@ -76,6 +76,8 @@ class Scheduler:
         if listing and not is_damaged and not self._needs_work(chunk, listing, retry):
             last, header = run.last_entry(chunk.name)
             if last < listing.log_end or (header and not header.logged):
+                if last >= 0:
+                    run.delete_spent_entries(chunk.name)
                 self.note_finished(chunk, retry)
                 return None
         return Claim.take(

@@ -3,6 +3,7 @@
 import csv
 import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import pyarrow.parquet as pq
@@ -116,6 +117,28 @@ def test_a_version_1_run_with_the_other_system_prompt_does_not_go_on(job):
     code, output = job.run(*command, "accept_new_code=true")
     assert code == 2
     assert "another system prompt" in output
+
+
+@pytest.mark.parametrize(
+    ("stage", "engine", "model", "platform", "goes_on"),
+    [
+        ("ar", "transformers", "Qwen/Qwen3-8B", "cpu", "always"),
+        ("ar", "vllm", "Qwen/Qwen3-8B", "cuda", "always"),
+        ("ar", "vllm", "openai/gpt-oss-20b", "cuda", "if accepted"),
+        ("ar", "vllm", "deepseek-ai/DeepSeek-R1-Distill-Qwen-7B", "cuda", "if accepted"),
+        ("ar", "vllm", "tencent/HunyuanOCR", "cuda", "never"),
+        ("dit", "diffusers", "Qwen/Qwen-Image", "cuda", "if accepted"),
+        ("dit", "diffusers", "Qwen/Qwen-Image-Edit-2511", "cpu", "never"),
+    ],
+)
+def test_a_version_1_run_goes_on_only_where_its_results_would_be_the_same(
+    stage, engine, model, platform, goes_on
+):
+    run = Run.open(STORED / "v1")
+    settings = {"modality": "img2img", "bot_task": "auto", f"{stage}.engine": engine, f"{stage}.model": model}
+    run = replace(run, manifest=replace(run.manifest, settings=settings, platform=platform))
+    obstacles = sum(bool(run.upgrade_obstacles(accept_new_code=accept)) for accept in (False, True))
+    assert ("always", "if accepted", "never")[obstacles] == goes_on
 
 
 def test_a_version_2_run_goes_on(job):
