@@ -55,7 +55,7 @@ def _launch(
     arguments = list(overrides) if rows is None else _with_rows(overrides, rows)
     invocation = Invocation(arguments, is_sweep, [Path(folder).resolve() for folder in config_dirs])
     config = expand(invocation)[0].config
-    if config.dry_run or config.launcher != "local":
+    if config.dry_run or config.launcher == "slurm":
         raise SettingsError("dry_run and launcher=slurm leave no results to return. Use `genbatch generate`.")
     launched = launch(invocation)
     message = "\n".join(launched.errors) or "The job did not finish."

@@ -6,7 +6,7 @@ import sys
 
 from jobs.cli import run_command
 
-COMMANDS = ("generate", "status", "score", "report", "export")
+COMMANDS = ("generate", "download", "status", "score", "report", "export")
 
 
 def main() -> None:

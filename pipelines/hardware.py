@@ -41,12 +41,30 @@ def visible_devices(platform_name: str) -> list[str]:
     return [str(index) for index in range(_ask_torch()[1])]
 
 
+def built_platform() -> str:
+    """The accelerator that this installation is for, which a cluster's other nodes may have."""
+    build = _torch_build()
+    return (
+        "npu"
+        if find_spec("torch_npu")
+        else "rocm"
+        if build.get("hip")
+        else "xpu"
+        if build.get("xpu")
+        else "cuda"
+    )
+
+
+def _torch_build() -> dict[str, object]:
+    torch = find_spec("torch")
+    return runpy.run_path(str(Path(torch.origin).with_name("version.py"))) if torch and torch.origin else {}
+
+
 def _may_have_accelerator() -> bool:
     """Whether asking torch is worth its seconds. A device's file is only a hint: it may be another job's."""
     if (sys.platform, platform.machine()) == ("darwin", "arm64"):
         return True
-    torch = find_spec("torch")
-    build = runpy.run_path(str(Path(torch.origin).with_name("version.py"))) if torch and torch.origin else {}
+    build = _torch_build()
     # WSL2 shows every maker's graphics as /dev/dxg.
     candidates = {
         "cuda": (build.get("cuda"), ("/dev/nvidia[0-9]*", "/dev/nvgpu", "/dev/dxg")),

@@ -33,7 +33,9 @@ class QuickEngine:
             raise RuntimeError("these weights are damaged")
         devices = os.environ.get("CUDA_VISIBLE_DEVICES")
         helper = subprocess.Popen(["sleep", "600"]).pid if os.environ.get("ENGINE_HELPER") else None
-        note("load", stage=task.topology, model=stage.model, devices=devices, helper=helper)
+        note(
+            "load", stage=task.topology, model=stage.model, devices=devices, helper=helper, host=os.uname()[1]
+        )
 
     def stream(self, requests, task):
         requests = iter(requests)

@@ -2,7 +2,7 @@
 
 import signal
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass
 from itertools import islice
@@ -24,6 +24,8 @@ from jobs.workers.placement import cluster_tasks
 from jobs.workers.supervisor import Outcome, Supervisor
 from prompt_utils.errors import SettingsError
 
+RunWorkers = Callable[[Sequence[Plan], Meter], Outcome]
+
 
 @dataclass(frozen=True)
 class Launched:
@@ -32,13 +34,16 @@ class Launched:
     errors: Sequence[str] = ()
 
 
-def run_here(invocation: Invocation, verdicts: Sequence[Verdict]) -> Launched:
+def run_here(
+    invocation: Invocation, verdicts: Sequence[Verdict], elsewhere: RunWorkers | None = None
+) -> Launched:
+    """With `elsewhere`, only the workers are on other machines."""
     for notice in notices(verdicts):
         print(notice, file=sys.stderr)
-    plans, refusals = _open_plans(invocation, verdicts)
+    plans, refusals = open_plans(invocation, verdicts)
     draft = verdicts[0].draft
     root = draft.root if invocation.sweep else plans[0].run.directory
-    outcome = fill(plans, draft, root)
+    outcome = fill(plans, draft, root, elsewhere)
 
     failures = [*refusals, *outcome.failures.values()]
     errors = [f"{f.directory.name}: {f.message}" if invocation.sweep else f.message for f in failures]
@@ -67,7 +72,7 @@ def run_here(invocation: Invocation, verdicts: Sequence[Verdict]) -> Launched:
     return Launched(root, exit_code, errors)
 
 
-def fill(plans: Sequence[Plan], draft: Draft, root: Store) -> Outcome:
+def fill(plans: Sequence[Plan], draft: Draft, root: Store, elsewhere: RunWorkers | None = None) -> Outcome:
     """Start workers if any of the runs is unfinished, and wait for them."""
     # The files were audited when the input was checked. A joining worker reads no log of its peers.
     before = [progress_of(plan.run, audit=False, quick=True) for plan in plans]
@@ -81,10 +86,12 @@ def fill(plans: Sequence[Plan], draft: Draft, root: Store) -> Outcome:
         print(draft.job.notice.strip(), file=sys.stderr)
     wanted, done = sum(each.wanted for each in before), sum(each.done for each in before)
     with closing(Meter(wanted, done) if cluster_tasks() == 1 else Meter(None, 0)) as meter:
+        if elsewhere:
+            return elsewhere(unfinished, meter)
         return Supervisor(unfinished, draft.job.config, draft.attempt.id, root, meter).run()
 
 
-def _open_plans(invocation: Invocation, verdicts: Sequence[Verdict]) -> tuple[list[Plan], list[Failure]]:
+def open_plans(invocation: Invocation, verdicts: Sequence[Verdict]) -> tuple[list[Plan], list[Failure]]:
     """A point whose model cannot be found does not stop the others."""
     plans, refusals = [], []
     for verdict in verdicts:

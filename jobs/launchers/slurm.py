@@ -6,72 +6,99 @@ import shlex
 import signal
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from jobs import ROOT
 from jobs.cli import program
+from jobs.launchers.cluster import on_platform, task_environment, task_invocation, tasks_with_work
+from jobs.launchers.slurm_site import Site, SlurmError, run_slurm, user_asks_for
 from jobs.plan.config import SlurmSettings
-from jobs.plan.points import COMMAND_VARIABLE, Invocation
+from jobs.plan.points import Invocation
+from jobs.plan.prefetch import uses_hub
 from jobs.plan.resume import Verdict
 from jobs.store import Store
 from jobs.store.base import unique_name
 from jobs.store.directories import log_folder
-from jobs.workers.placement import ATTEMPT_VARIABLE
+from pipelines.engines import computes_here
 from pipelines.engines.pins import unreachable_models
+from pipelines.hardware import built_platform
 from prompt_utils.errors import SettingsError
 from prompt_utils.redaction import redact
 
 _WARNING_SECONDS = 60  # Slurm may send the signal up to a minute earlier still.
+# The lines of `slurm.setup` that say where the hub and its cache are. The others are for compute nodes.
+_HUB_SETUP = re.compile(r"\s*export\s+(HF_(HOME|\w+_CACHE|ENDPOINT|TOKEN\w*)|XDG_CACHE_HOME)=")
 
 
-class SlurmError(OSError):
-    """A Slurm command is missing, or has refused."""
+def nodes_platform(settings: SlurmSettings, site: Site) -> str | None:
+    """None if the job asks for no GPU. Each task then detects what its node has."""
+    wants_gpus = site.has_gpus if settings.gpus is None else settings.gpus
+    return built_platform() if wants_gpus or user_asks_for("gpus", settings) else None
 
 
-def submit_job(invocation: Invocation, verdicts: Sequence[Verdict]) -> None:
-    jobs, root = [verdict.draft.job for verdict in verdicts], verdicts[0].draft.root
-    config = jobs[0].config
+def submit_job(invocation: Invocation, verdicts: Sequence[Verdict], site: Site) -> None:
+    config, root = verdicts[0].draft.job.config, verdicts[0].draft.root
     if config.workers == "auto":
         raise SettingsError("launcher=slurm needs a number of tasks, as in workers=16.")
+    gpus = _gpus_per_task(verdicts, site)
     for verdict in verdicts:
         unreachable_models(verdict.task)
-    gpus = config.slurm.gpus
-    if gpus is None and jobs[0].point.typed("platform") != "cpu" and _cluster_has_gpus():
-        gpus = max(job.task.devices_needed for job in jobs)
+    if not (tasks := tasks_with_work(verdicts, int(config.workers))):
+        print(f"{root} is finished. Nothing was submitted.")
+        return
     # Someone may submit a dry run's script, and `jobs.status` must then not advise another dry run.
     real = [override for override in invocation.overrides if not override.lstrip("+").startswith("dry_run=")]
-    script = batch_script(config.slurm, gpus or 0, replace(invocation, overrides=real), root)
+    invocation = replace(invocation, overrides=real)
+    options = {"gres": f"gpu:{gpus}"} if gpus and not user_asks_for("gpus", config.slurm) else {}
+    share = site.fair_share(gpus, config.slurm)
+    script = batch_script(config.slurm, options | share, invocation, root, tasks)
     if config.dry_run:
-        print(f"\nThe script, for an array of {config.workers} and one last task that waits for it:")
+        print(f"\nThe script, for an array of {tasks} and one last task that waits for it:")
         print(redact(script))
         return
-    logs = log_folder(root)
-    is_first = not logs.exists()  # Otherwise queued tasks may be counting on the folder.
+    if any(uses_hub(verdict.task, verdict.input) for verdict in verdicts):
+        _download(config.slurm, on_platform(task_invocation(invocation, root), verdicts[0].task.platform))
+    queue = partial(submit, workers=tasks, limit=site.array_limit, throttle=config.slurm.throttle)
     try:
-        *arrays, last = submit(script, int(config.workers), config.slurm.throttle, logs)
-    except SlurmError:
-        if is_first:
-            with suppress(OSError):
-                logs.rmdir()  # `jobs.status` takes it to mean that the job is in the queue.
-        raise
-    print(f"Submitted job {', '.join(arrays)} ({config.workers} tasks), and job {last} to finish after it.")
+        *arrays, last = queue(script, log_folder(root))
+        if asked := " ".join(f"--{name}={value}" for name, value in share.items()):
+            print(f"Each task asks for its GPUs' share of a node: {asked}. See slurm.cpus and slurm.memory.")
+    except SlurmError as refusal:
+        if not share:
+            raise
+        # Some sites hand out cores and memory by rules of their own, and refuse a job that asks.
+        *arrays, last = queue(batch_script(config.slurm, options, invocation, root, tasks), log_folder(root))
+        print(f"warning: the site's own cores and memory apply, since {refusal}", file=sys.stderr)
+    print(f"Submitted job {', '.join(arrays)} ({tasks} tasks), and job {last} to finish after it.")
     print(f"Watch it:  {program('status')} {shlex.quote(str(root))}")
     print(f"Cancel it: scancel {last} {' '.join(arrays)}")
 
 
-def _run(*command: str, script: str | None = None) -> str:
-    try:
-        done = subprocess.run(command, input=script, capture_output=True, text=True)
-    except FileNotFoundError:
-        raise SlurmError(
-            f"{command[0]} was not found. launcher=slurm needs a node that can submit jobs."
-        ) from None
-    if done.returncode:
-        raise SlurmError(f"{command[0]} failed: {done.stderr.strip()}")
-    return done.stdout
+def _gpus_per_task(verdicts: Sequence[Verdict], site: Site) -> int:
+    asked, tasks = verdicts[0].draft.job.config.slurm.gpus, [verdict.task for verdict in verdicts]
+    on_gpus = [task for task in tasks if task.platform != "cpu" and computes_here(task) and site.has_gpus]
+    needed = max((task.devices_needed for task in on_gpus), default=0)
+    if asked is not None and asked < needed:
+        raise SettingsError(
+            f"slurm.gpus={asked} is too few: each task needs {needed}. "
+            "Unset it, or shorten ar.devices and dit.devices."
+        )
+    return needed if asked is None else asked
+
+
+def _download(settings: SlurmSettings, invocation: Invocation) -> None:
+    """In a process of its own, since the hub's library reads its environment only once."""
+    setup = filter(_HUB_SETUP.match, settings.setup or ())
+    script = "\n".join(["set -eu", *setup, f"exec {_command('download', invocation.arguments)}"])
+    sys.stdout.flush()
+    if code := subprocess.run(["bash"], input=script, text=True).returncode:
+        if code < 0 or code > 128:
+            raise KeyboardInterrupt
+        print("warning: not all was fetched, so the tasks will have to reach the hub.", file=sys.stderr)
 
 
 def _quote(word: str) -> str:
@@ -79,7 +106,15 @@ def _quote(word: str) -> str:
     return shlex.quote(word).replace("\r", "'$'\\r''")
 
 
-def batch_script(settings: SlurmSettings, gpus: int, invocation: Invocation, root: Store) -> str:
+def _command(name: str, arguments: Sequence[str]) -> str:
+    # -P keeps a user's own `jobs` folder from shadowing ours.
+    python = [sys.executable] if Path.cwd() == ROOT else [sys.executable, "-P"]
+    return " ".join(map(_quote, [*python, "-m", f"jobs.{name}", *arguments]))
+
+
+def batch_script(
+    settings: SlurmSettings, resources: Mapping[str, str], invocation: Invocation, root: Store, tasks: int
+) -> str:
     """The script of every task. Arguments given to it are further overrides."""
     if "\\" in str(root):
         raise SettingsError(
@@ -89,9 +124,9 @@ def batch_script(settings: SlurmSettings, gpus: int, invocation: Invocation, roo
         "job-name": "genbatch",
         "partition": settings.partition,
         "account": settings.account,
-        "gres": f"gpu:{gpus}" if gpus else None,
         "cpus-per-task": settings.cpus,
         "mem": settings.memory,
+        **resources,
         "time": settings.time,
         "signal": f"B:USR1@{_WARNING_SECONDS}",
         "open-mode": "append",
@@ -100,62 +135,33 @@ def batch_script(settings: SlurmSettings, gpus: int, invocation: Invocation, roo
     flags += ["--requeue", *(settings.flags or ())]
     if bad := [flag for flag in flags if not flag.isprintable() or not flag.startswith("-")]:
         raise SettingsError(f"{bad[0]!r} is not an sbatch option. Write one line, such as --qos=high.")
-    # -P keeps a user's own `jobs` folder from shadowing ours.
-    python = [sys.executable] if Path.cwd() == ROOT else [sys.executable, "-P"]
-    own = [
-        "launcher=local",
-        "workers=1",
-        "dry_run=false",
-        "slurm.requeue=true",
-        f"output.dir={_hydra_quote(root)}",
-    ]
-    replaced = ("launcher=", "workers=", "dry_run=", "slurm.", "output.dir=")
-    kept = [argument for argument in invocation.arguments if not argument.lstrip("+").startswith(replaced)]
-    command = " ".join(map(_quote, [*python, "-m", "jobs.generate", *kept, *own]))
+    command = _command("generate", [*task_invocation(invocation, root).arguments, "slurm.requeue=true"])
+    environment = task_environment(invocation, unique_name(), tasks)
     return "\n".join(
         [
             "#!/bin/bash",
             *(f"#SBATCH {flag}" for flag in flags),
             "set -e",
             f"cd {_quote(str(Path.cwd()))}",
+            # That was for the download. A compute node may have no way out.
+            *["unset HF_HUB_OFFLINE"] * (os.getenv("HF_HUB_OFFLINE") == "0"),
             *(settings.setup or ()),
-            f"export {ATTEMPT_VARIABLE}={unique_name()} {COMMAND_VARIABLE}={_quote(invocation.command)}",
+            f"export {' '.join(f'{name}={_quote(value)}' for name, value in environment.items())}",
             f'exec {command} "$@"\n',  # Signals reach Python only through exec.
         ]
     )
 
 
-def _hydra_quote(path: Store) -> str:
-    return "'" + str(path).replace("'", "\\'").replace("${", "\\${") + "'"
-
-
-def _ask(*command: str) -> str:
-    """Empty where the cluster does not tell, as in a dry run on a laptop."""
-    try:
-        return _run(*command)
-    except SlurmError:
-        return ""
-
-
-def _cluster_has_gpus() -> bool:
-    return "gpu" in (_ask("sinfo", "--noheader", "--format=%G") or "gpu")
-
-
-def _array_limit() -> int:
-    limits = re.findall(r"(?:MaxArraySize\s*=\s*|max_array_tasks=)(\d+)", _ask("scontrol", "show", "config"))
-    return max(1, min(map(int, limits), default=1000))
-
-
-def submit(script: str, workers: int, throttle: int | None, logs: Path) -> list[str]:
+def submit(script: str, logs: Path, workers: int, limit: int, throttle: int | None) -> list[str]:
     """Job ids: the arrays that the cluster's limit calls for, then the task that finishes the job."""
-    limit = _array_limit()
     sizes = [min(limit, workers - start) for start in range(0, workers, limit)][:throttle]
+    is_first = not logs.exists()  # Otherwise queued tasks may be counting on the folder.
     logs.mkdir(parents=True, exist_ok=True)
     jobs: list[str] = []
 
     def sbatch(log: str, *arguments: str) -> None:
         output = f"--output={str(logs).replace('%', '%%')}/{log}"
-        answer = _run("sbatch", "--parsable", output, *arguments, script=script)
+        answer = run_slurm("sbatch", "--parsable", output, *arguments, script=script)
         jobs.append(answer.split()[-1].partition(";")[0])
 
     try:
@@ -166,7 +172,10 @@ def submit(script: str, workers: int, throttle: int | None, logs: Path) -> list[
         sbatch("slurm-%j-last.log", f"--dependency=afterany:{':'.join(jobs)}", "/dev/stdin", "wait=true")
     except SlurmError:
         if jobs:
-            _run("scancel", *jobs)
+            run_slurm("scancel", *jobs)
+        if is_first:
+            with suppress(OSError):
+                logs.rmdir()  # `jobs.status` takes it to mean that the job is in the queue.
         raise
     return jobs
 
@@ -178,7 +187,7 @@ def requeue_if_due(stop_signal: int, made_progress: bool) -> bool:
         return False
     if task := os.environ.get("SLURM_ARRAY_TASK_ID"):
         job = f"{os.environ['SLURM_ARRAY_JOB_ID']}_{task}"  # The bare id can mean the whole array.
-    state = _run("scontrol", "--oneliner", "show", "job", job)
+    state = run_slurm("scontrol", "--oneliner", "show", "job", job)
     is_preempted = re.search(r"\bPreemptTime=\d", state)
     # A task that gets nowhere within its time limit would otherwise come back for ever.
     is_warned = (
@@ -186,5 +195,5 @@ def requeue_if_due(stop_signal: int, made_progress: bool) -> bool:
     )
     if not (is_preempted or is_warned) or f" Restarts={restarts} " not in state:
         return False
-    _run("scontrol", "requeue", job)
+    run_slurm("scontrol", "requeue", job)
     return True

@@ -10,6 +10,7 @@ from jobs.plan.code import forget_code
 from jobs.plan.fingerprint import forget_digests, result_settings
 from jobs.plan.job import Job, resolve
 from jobs.plan.points import Invocation, Point, expand
+from jobs.plan.prefetch import fetched_revision
 from jobs.reader.indexing import Indexer, Tasks, stored_layout
 from jobs.reader.layout import Layout
 from jobs.reader.locate import is_on_hub
@@ -18,7 +19,7 @@ from jobs.store import Run, Store, open_store
 from jobs.store.directories import shared_work
 from jobs.store.once import do_here, do_once
 from jobs.store.run import runs_under
-from jobs.workers.placement import Attempt, cluster_tasks
+from jobs.workers.placement import Attempt, cluster_tasks, is_cluster_task
 from prompt_utils.errors import SettingsError
 
 
@@ -35,11 +36,12 @@ class Draft:
         None  # Of a stored point with this input, whose row numbers a new one takes.
     )
     only_reads: bool = False  # If so, it adds nothing to the run, and may be on any hardware.
+    workers: int | None = None  # How many a launcher will start, where it knows better than `workers=`.
 
     @property
     def expected_workers(self) -> int:
         workers = self.job.config.workers
-        return cluster_tasks() * (int(workers) if workers.isdecimal() else 1)
+        return self.workers or cluster_tasks() * (int(workers) if workers.isdecimal() else 1)
 
     @property
     def samples(self) -> int:
@@ -93,12 +95,18 @@ def draft_all(invocation: Invocation, points: Sequence[Point] = ()) -> list[Draf
 
 
 def _at_stored_commit(data: DataSettings, root: Store, is_sweep: bool) -> DataSettings:
-    """A run stays with the commit of a hub dataset that it began with, unless the user names another."""
-    if data.revision is not None or not is_on_hub(data.path):
+    """A run stays with the commit of a hub dataset that it began with, unless the user names another.
+
+    A cluster's task takes the commit that was fetched for it, and so need not ask the hub.
+    """
+    if not is_on_hub(data.path):
         return data
+    fetched = fetched_revision(data) if is_cluster_task() else None
+    if data.revision is not None:
+        return replace(data, revision=fetched or data.revision)
     runs = runs_under(root) if is_sweep else filter(None, [Run.find(root)])
     commits = (run.manifest.data.get("revision") for run in runs if run.manifest.data["path"] == data.path)
-    return replace(data, revision=next(filter(None, commits), None))
+    return replace(data, revision=next(filter(None, commits), fetched))
 
 
 def _require_thoughts(job: Job) -> None:

@@ -36,7 +36,7 @@ class Invocation:
 
     @property
     def command(self) -> str:
-        """For a Slurm task, the command that submitted it."""
+        """For a cluster's task, the command that submitted it."""
         if submitted := os.environ.get(COMMAND_VARIABLE):
             return submitted
         arguments = shlex.join(map(without_secret, self.arguments))

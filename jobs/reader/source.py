@@ -47,7 +47,7 @@ class FileSource:
     def __init__(
         self, found: Located, data: DataSettings, prompt: str | None, takes_images: bool, draws: bool
     ) -> None:
-        self._input, self.files, self.revision = found, found.files, found.revision
+        self.located, self.files, self.revision = found, found.files, found.revision
         self._options = Options(found.data, takes_images, is_hub_dataset=found.repository is not None)
         self._cursors: dict[str, tuple[FileIndex, Cursor]] = {}
         table, sample = self._sample()
@@ -110,12 +110,12 @@ class FileSource:
             yield build(number, record)
 
     def _open(self, name: str, options: Options, details: Details | None = None) -> tuple[str, Table]:
-        file = File(self._input.root, name)
-        if names := self._input.selection.listing:
+        file = File(self.located.root, name)
+        if names := self.located.selection.listing:
             return "files", Listing(file, options, names)
         kind = details["format"] if details else choose_format(file, options.data)
         table = table_class(kind)(file, options, details["layout"] if details else None)
-        table.folder = self._input.repository or table.folder
+        table.folder = self.located.repository or table.folder
         return kind, table
 
     def _cursor(self, index: FileIndex, purpose: str) -> Cursor:
@@ -130,12 +130,12 @@ class FileSource:
         for file in self.files:
             with suppress(NoRows):
                 kind, table = self._open(file.name, self._options)
-                is_costly = kind in ("files", "webdataset") and not self._input.root.local_path
+                is_costly = kind in ("files", "webdataset") and not self.located.root.local_path
                 if sample := _first_records(table, SAMPLE_FILES if is_costly else SAMPLE_ROWS):
                     return table, sample
                 table.scan(None)  # Its only lines may be in doubt.
         raise SettingsError(
-            f"{self.files[0].name if len(self.files) == 1 else self._input.root} has no rows."
+            f"{self.files[0].name if len(self.files) == 1 else self.located.root} has no rows."
         )
 
     def _find_pictures(self, table: Table, sample: list[Record]) -> None:
@@ -165,7 +165,7 @@ class FileSource:
         if self._watch and self._watch.is_among(header):
             for record in records():
                 self._watch.check(record)
-        if (pictures := self._input.selection.split_pictures) is not None:
+        if (pictures := self.located.selection.split_pictures) is not None:
             found["spans"] = links.spans_naming(pictures, records())
         if table.is_sheet and links.SHARED_BY in header and len(images) == 1:
             found["shared"] = links.shared_pictures(records(), images[0])

@@ -68,3 +68,14 @@ class Meter:
 
     def close(self) -> None:
         self._bar.close()
+
+
+class QuietMeter(Meter):
+    """For a task whose launcher shows the progress. It passes on only what the supervisor says."""
+
+    def __init__(self) -> None:
+        super().__init__(None, 0)
+        self._bar.close()
+
+    def describe(self, doing: str, detail: str) -> None:
+        return

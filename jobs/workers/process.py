@@ -13,8 +13,10 @@ from pathlib import Path
 
 import psutil
 
+from jobs.plan.prefetch import is_fetched, uses_hub
 from jobs.store import Store
 from jobs.store.leases import Leases, WorkerId
+from jobs.workers.memory import memory_advice, memory_kills
 from jobs.workers.messages import Activity, Event, Failure, Goodbye, Saved, WorkerConfig
 from jobs.workers.placement import Placement
 
@@ -46,6 +48,7 @@ class WorkerProcess:
 
     def start(self) -> None:
         self.connection, theirs = Pipe()
+        self._memory_kills = memory_kills()
         # The working directory comes last: it holds users' engine classes, and maybe their own `jobs`.
         search_path = os.pathsep.join(map(os.path.abspath, [*sys.path, ""]))
         self.log.parent.mkdir(parents=True, exist_ok=True)
@@ -54,6 +57,7 @@ class WorkerProcess:
                 [sys.executable, "-P", "-m", "jobs.workers.worker", str(theirs.fileno())],
                 env=_DEFAULT_ENVIRONMENT
                 | os.environ
+                | self._hub_environment()
                 | self._placement.environment
                 | {"PYTHONPATH": search_path},
                 stdin=subprocess.DEVNULL,
@@ -63,6 +67,19 @@ class WorkerProcess:
                 start_new_session=True,
             )
         self.tell(self.config)
+
+    def _hub_environment(self) -> dict[str, str]:
+        """Online, libraries ask about files that they have. Behind a firewall, each question stalls."""
+        plans = self.config.plans
+        if os.getenv("HF_HUB_OFFLINE") or not any(uses_hub(plan.task, plan.input) for plan in plans):
+            return {}
+        return {"HF_HUB_OFFLINE": "1"} if all(map(is_fetched, plans)) else {}
+
+    @property
+    def clues(self) -> str:
+        """Lines to follow the news that it failed. The process that was killed may be its engine's."""
+        cause = f"\n{memory_advice()}" if memory_kills() > self._memory_kills else ""
+        return f"{cause}\nThe worker's log: {self.log}"
 
     def tell(self, message: object) -> None:
         with suppress(OSError):

@@ -50,7 +50,7 @@ class Supervisor:
         config = self._config
         placements = place_workers(config.workers, [plan.task for plan in self._plans])
         plans, peers = in_loading_order(self._plans), len(placements) * cluster_tasks()
-        with self._catching_signals():
+        with catching_signals(self._outcome):
             try:
                 for placement in placements:
                     name = WorkerId.new(config.lease_seconds)
@@ -112,7 +112,7 @@ class Supervisor:
             for failure in worker.after_crash(hung=hung):
                 self._fail(worker, failure)
             if worker.config.plans:
-                self._meter.say(f"A worker crashed or hung, and is started again. Its log: {worker.log}")
+                self._meter.say(f"A worker crashed or hung, and is started again.{worker.clues}")
                 worker.start()
                 return
         worker.leave()
@@ -120,7 +120,7 @@ class Supervisor:
 
     def _fail(self, worker: WorkerProcess, failure: Failure) -> None:
         if failure.exit_code == 1:
-            failure = replace(failure, message=f"{failure.message}\nThe worker's log: {worker.log}")
+            failure = replace(failure, message=failure.message + worker.clues)
         self._outcome.failures.setdefault(failure.directory, failure)
 
     def _pass_on_stop(self) -> None:
@@ -129,18 +129,21 @@ class Supervisor:
             for worker in self._workers:
                 worker.tell("stop")
 
-    @contextmanager
-    def _catching_signals(self) -> Iterator[None]:
-        def note(number: int, _frame: object) -> None:
-            self._outcome.stop_signal = self._outcome.stop_signal or number
 
-        numbers = STOP_SIGNALS if threading.current_thread() is threading.main_thread() else ()
-        previous = {number: signal.signal(number, note) for number in numbers}
-        try:
-            yield
-        finally:
-            for number, handler in previous.items():
-                signal.signal(number, handler)
+@contextmanager
+def catching_signals(outcome: Outcome) -> Iterator[None]:
+    """The first stop signal is only noted, in the outcome."""
+
+    def note(number: int, _frame: object) -> None:
+        outcome.stop_signal = outcome.stop_signal or number
+
+    numbers = STOP_SIGNALS if threading.current_thread() is threading.main_thread() else ()
+    previous = {number: signal.signal(number, note) for number in numbers}
+    try:
+        yield
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
 
 
 def in_loading_order(plans: Sequence[Plan]) -> list[Plan]:

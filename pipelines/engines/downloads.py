@@ -28,7 +28,7 @@ def fetch(task: Task) -> Iterator[str]:
     for name, stage in hub_models(task).items():
         commit = hub_commit(name, stage) if name in hub_stages(task) else str(stage.revision)
         pinned: Any = replace(stage, revision=commit)
-        if not _is_whole(_contents_key(pinned)):
+        if not is_whole(_contents_key(pinned)):
             alone = replace(task, ar=pinned, dit=None) if name == "ar" else replace(task, ar=None, dit=pinned)
             with asking_hub(f"{name}.model={stage.model} is not a folder", "a model that can be fetched"):
                 folder = (engine_kind(str(stage.engine)).fetch or checkpoint_folder)(alone)
@@ -47,20 +47,20 @@ def fetch(task: Task) -> Iterator[str]:
 def fetched_commit(stage: StageSettings) -> str | None:
     """What the model's name meant at its last fetch, if that is still in the cache."""
     commit = read_note(["commit", stage.model, stage.revision])
-    return commit if commit and _is_whole(_contents_key(replace(stage, revision=commit))) else None
+    return commit if commit and is_whole(_contents_key(replace(stage, revision=commit))) else None
 
 
 def fetched_lora(source: str) -> str | None:
     pin = read_note(["lora", source])
-    return pin if pin and _is_whole(["lora files", pin]) else None
+    return pin if pin and is_whole(["lora files", pin]) else None
 
 
 def needs_hub(task: Task) -> bool:
     """Whether loading this pinned task may have to ask the hub for something."""
     return (
         any(map(_may_name_other_models, task.stages.values()))
-        or not all(_is_whole(_contents_key(stage)) for stage in hub_models(task).values())
-        or not all(_is_whole(["lora files", pin]) for pin in hub_loras(task))
+        or not all(is_whole(_contents_key(stage)) for stage in hub_models(task).values())
+        or not all(is_whole(["lora files", pin]) for pin in hub_loras(task))
     )
 
 
@@ -82,7 +82,8 @@ def _contents_key(stage: StageSettings) -> list[Any]:
     return ["files", stage.model, stage.revision, stage.engine, stage.options.get("load")]
 
 
-def _is_whole(key: list[Any]) -> bool:
+def is_whole(key: list[Any]) -> bool:
+    """Whether there is a note under this key, and every file that it lists is still there."""
     files = read_note(key)
     return bool(files) and all(map(os.path.exists, files))
 

@@ -5,7 +5,6 @@ import os
 import shlex
 import subprocess
 import sys
-import threading
 
 import pytest
 
@@ -14,7 +13,6 @@ from jobs.evaluation.redo import RedoCommands
 from jobs.store import Run
 from jobs.store.schema import SCHEMA
 from pipelines.engines.pins import LORA_PINS
-from tests.running.hub import Hub
 from tests.running.job import IMAGE
 
 DEMO = ("+modality=text2img", "model=demo", "dit.steps=1")
@@ -35,17 +33,6 @@ def main(arguments):
 
 run_command(main)
 """
-
-
-@pytest.fixture
-def hub(job, monkeypatch):
-    job.write(["a red circle"])
-    with Hub() as server:
-        for name, value in server.environment(job.folder / "hf").items():
-            monkeypatch.setenv(name, value)
-        threading.Thread(target=server.serve_forever, args=[0.01]).start()
-        yield server
-        server.shutdown()
 
 
 def planned(job, *overrides, offline=False):

@@ -1,14 +1,19 @@
 """Which hardware a run may go on with, and which devices each worker sees."""
 
+import os
+import signal
+import threading
+
 import pytest
 
 from jobs import generate
 from jobs.plan import points
 from jobs.store import Run
+from jobs.workers import memory
 from jobs.workers.placement import place_workers
 from pipelines.settings import ArSettings, Task
 from prompt_utils.presets import find_preset
-from tests.running.job import IMAGE, TEXT
+from tests.running.job import IMAGE, TEXT, wait_until
 
 
 @pytest.fixture
@@ -82,3 +87,38 @@ def test_rocm_workers_keep_to_the_cards_of_their_task(monkeypatch, given, cards)
         assert seen["HIP_VISIBLE_DEVICES"] == seen["CUDA_VISIBLE_DEVICES"]
         left = seen.get("ROCR_VISIBLE_DEVICES", "0,1,2,3,4,5,6,7").split(",")
         assert left[int(seen["HIP_VISIBLE_DEVICES"])] == card
+
+
+@pytest.mark.parametrize(
+    ("membership", "file", "counts"),
+    [
+        ("0::/job_7", "job_7/memory.events", "oom 9\noom_kill {}\noom_group_kill 0\n"),
+        (
+            "4:memory:/job_7",
+            "memory/job_7/memory.oom_control",
+            "oom_kill_disable 0\nunder_oom 0\noom_kill {}\n",
+        ),
+    ],
+    ids=["cgroups v2", "cgroups v1"],
+)
+def test_a_kill_for_memory_says_so_and_names_the_setting(job, monkeypatch, membership, file, counts):
+    """The test plays the kernel, which counts the kill and then sends the signal."""
+    (job.folder / "cgroup").write_text(f"{membership}\n")
+    (counter := job.folder / file).parent.mkdir(parents=True)
+    counter.write_text(counts.format(3))
+    monkeypatch.setattr(memory, "OWN_CGROUPS", job.folder / "cgroup")
+    monkeypatch.setattr(memory, "CGROUP_ROOT", job.folder)
+    monkeypatch.setenv("SLURM_JOB_ID", "7")
+
+    def kill_twice():
+        for kills in (1, 2):
+            wait_until(lambda: len(job.requested()) == kills)  # noqa: B023
+            counter.write_text(counts.format(2 + kills))  # The first kill is for another reason.
+            os.kill(job.trace("load")[-1]["pid"], signal.SIGKILL)
+        (job.folder / "go").touch()
+
+    job.write(["wait"])
+    threading.Thread(target=kill_twice, daemon=True).start()
+    _, other, for_memory = job.run(*TEXT).output.split("is started again")
+    assert "memory" not in other.partition("log:")[0]
+    assert "lack of main memory" in for_memory and "slurm.memory" in for_memory

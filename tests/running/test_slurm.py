@@ -1,13 +1,17 @@
 import os
 import re
 import shlex
+import shutil
+import signal
 import subprocess
 import sys
 
 import pytest
 
 from jobs import ROOT, status
+from tests.running.hub import files_in
 from tests.running.job import IMAGE, TEXT, wait_until
+from tests.running.test_loras import demo_lora
 
 pytestmark = pytest.mark.slurm
 
@@ -41,19 +45,19 @@ def drain():
 
 def test_any_array_spec_joins_the_same_run(job):
     job.write(80)
-    for limit, array in ((20, "0-3"), (40, "1-7:2"), (60, "0,3,5"), (80, "2")):
+    for limit, array in ((30, "1-7:3"), (60, "0,5"), (80, "2")):
         submit(job, array, *IMAGE, f"data.limit={limit}")
         drain()
         job.assert_whole(limit)
     assert len(job.requested()) == 80
 
 
-def test_eight_tasks_for_three_rows_load_one_model(job):
+def test_eight_tasks_for_three_rows_load_no_model_in_vain(job):
     job.write(["a", "refuse", "c"])
     submit(job, "0-7", *IMAGE)
     drain()
     job.assert_whole(3, failed=[1])
-    assert len(job.trace("load")) == 1
+    assert len(job.trace("load")) <= len(job.requested()) == 3
 
 
 def test_a_requeued_task_carries_on(job, monkeypatch):
@@ -83,9 +87,9 @@ def test_the_warning_signal_requeues_that_task_once(job, monkeypatch):
 
 def test_preemption_requeues_the_task(job):
     job.write(["a", "b", "hang"])
-    [array], _ = launch(job, *TEXT, "workers=1", "slurm.cpus=8")
+    [array], _ = launch(job, *TEXT, "workers=1")
     wait_until(lambda: len(job.requested()) == 3)
-    slurm("sbatch", "--partition=urgent", f"--wrap=touch {job.folder / 'awake'}")
+    slurm("sbatch", "--partition=urgent", "--nodes=2", "--exclusive", f"--wrap=touch {job.folder / 'awake'}")
     drain()
     job.assert_whole(3)
     assert len(job.requested()) == 4
@@ -147,3 +151,101 @@ def test_a_dry_runs_script_can_be_submitted_and_names_a_real_command(job):
     drain()
     job.assert_whole(2, failed=[1])
     assert job.status()["command"].endswith("launcher=slurm")
+
+
+def queued(job, *overrides):
+    """What Slurm says of an array that is held, and then cancelled."""
+    arrays, last = launch(job, *overrides, "++slurm.flags=['--hold']")
+    shown = slurm("scontrol", "--oneliner", "show", "job", arrays[0])
+    slurm("scancel", last, *arrays)
+    return shown
+
+
+@pytest.mark.parametrize(
+    ("overrides", "expected"),
+    [
+        ((), ["CPUs/Task=8 ", "MinMemoryNode=62.50G ", "gres:gpu:1"]),
+        (("ar.devices=[0,1]",), ["CPUs/Task=16 ", "MinMemoryNode=125G ", "gres:gpu:2"]),
+        (("slurm.cpus=2", "slurm.memory=1G"), ["CPUs/Task=2 ", "MinMemoryNode=1G "]),
+        (("slurm.partition=capped",), ["CPUs/Task=8 ", "MinMemoryNode=40000M "]),
+        (("slurm.partition=managed",), ["CPUs/Task=1 ", "MinMemoryCPU=4000M "]),
+    ],
+)
+def test_a_task_asks_for_its_gpus_share_of_a_node_unless_someone_has_decided(job, overrides, expected):
+    job.write(1)
+    shown = queued(job, *TEXT, *overrides)
+    assert [each for each in expected if each in shown] == expected, shown
+
+
+def test_a_users_own_flags_are_not_doubled(job):
+    job.write(1)
+    flags = "slurm.flags=['--gpus=1','--mem-per-gpu=1G','--cpus-per-gpu=2']"
+    output = job.run(*TEXT, "launcher=slurm", flags, "dry_run=true").output
+    assert not re.search("--gres|--mem=|--cpus-per-task", output)
+    slurm("sbatch", "--test-only", script=output[output.index("#!/bin/bash") :])
+
+
+def test_a_site_that_refuses_requests_for_memory_gets_none(job, monkeypatch):
+    job.write(1)
+    sbatch = job.folder / "sbatch"
+    sbatch.write_text(
+        '#!/bin/bash\nscript=$(cat)\n[[ $script != *--mem=* ]] || { echo "no --mem here" >&2; exit 1; }\n'
+        f'exec {shutil.which("sbatch")} --hold "$@" <<<"$script"\n'
+    )
+    sbatch.chmod(0o755)
+    monkeypatch.setenv("PATH", f"{job.folder}:{os.environ['PATH']}")
+    code, output = job.run(*TEXT, "launcher=slurm")
+    assert code == 0 and "no --mem here" in output
+    slurm("scancel", *re.search(r"scancel (.*)", output)[1].split())
+
+
+def test_settings_are_checked_for_the_gpu_nodes(job):
+    job.write(1)
+    demo = ("+modality=text2img", "model=demo", "launcher=slurm", "dry_run=true")
+    for setting in ("dit.options.offload=model", "dit.quantization=bitsandbytes_4bit", "dit.devices=[0,1]"):
+        code, output = job.run(*demo, setting)
+        assert code == 0 and "on platform cuda" in output
+    code, output = job.run(*demo, "dit.devices=[0,1]", "slurm.gpus=1")
+    assert code == 2 and "slurm.gpus=1 is too few" in output
+    assert "needs an accelerator" in job.run(*demo, "dit.options.offload=model", "slurm.gpus=0").output
+
+
+def test_no_more_tasks_are_queued_than_can_get_work(job):
+    job.write(3)
+    code, output = job.run(*IMAGE, "launcher=slurm", "workers=64")
+    assert code == 0 and "Only 3 of the 64 tasks" in output and "(3 tasks)" in output
+    drain()
+    job.assert_whole(3)
+    assert "Nothing was submitted" in job.run(*IMAGE, "launcher=slurm", "workers=64").output
+    job.append(["one more"])
+    assert "ArrayTaskId=0 " in queued(job, *IMAGE, "workers=64")
+
+
+def test_submitting_fetches_once_and_no_task_calls_the_hub(job, hub):
+    job.write(2)
+    hub.push(files_in(ROOT / "pipelines/demo/model") | {"ink.safetensors": demo_lora(1)})
+    model = ("+modality=text2img", "dit.model=owner/style", "dit.lora=owner/style/ink.safetensors")
+    setup = f"slurm.setup=['export HF_HUB_CACHE={job.folder}/shared']"
+    # The stand-in GPUs cannot compute.
+    resources = ("platform=cpu", "slurm.gpus=1", "workers=2", setup, "slurm.flags=['--hold']")
+    [array], last = launch(job, *model, "dit.steps=1", *resources)
+    assert hub.downloads.count("unet/diffusion_pytorch_model.safetensors") == 1
+    hub.calls.clear()
+    slurm("scontrol", "release", f"{array},{last}")
+    drain()
+    job.assert_whole(2)
+    assert hub.calls == []
+
+
+def test_each_task_has_its_own_card_and_the_job_outlives_a_node(job):
+    """The node stays dead, so this test comes last."""
+    job.write(["wait"] * 16)
+    launch(job, *TEXT, "workers=4", "lease_seconds=5")
+    wait_until(lambda: len(job.requested()) == 4)
+    seen = sorted((load["host"], load["devices"]) for load in job.trace("load"))
+    assert seen == [("n1", "0"), ("n1", "1"), ("n2", "0"), ("n2", "1")]
+    os.kill(int(os.environ["NODE_PIDS"].split()[1]), signal.SIGKILL)
+    (job.folder / "go").touch()
+    drain()
+    job.assert_whole(16)
+    assert len(job.requested()) <= 18

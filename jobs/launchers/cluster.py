@@ -1,0 +1,49 @@
+"""What Slurm and Ray share: the nodes' platform, how many tasks have work, and the command of each."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from jobs.plan.chunking import plan_chunks
+from jobs.plan.points import COMMAND_VARIABLE, Invocation
+from jobs.plan.resume import Verdict
+from jobs.store import Store
+from jobs.store.chunks import Grid
+from jobs.store.progress import list_parts, published_tally
+from jobs.workers.placement import ATTEMPT_VARIABLE, TASKS_VARIABLE
+
+
+def on_platform(invocation: Invocation, platform: str) -> Invocation:
+    """Named outright, so that a task whose GPU is broken fails, and does not go on with its CPU."""
+    return replace(invocation, overrides=[f"platform={platform}", *invocation.overrides])
+
+
+def tasks_with_work(verdicts: Sequence[Verdict], workers: int) -> int:
+    """A task claims whole chunks, so any more tasks than chunks would only wait in the queue."""
+    chunks = sum(_unfinished_chunks(verdict, workers) for verdict in verdicts)
+    if 0 < chunks < workers:
+        print(f"Only {chunks:,} of the {workers:,} tasks could get any work, so no more are started.")
+    return min(chunks, workers)
+
+
+def _unfinished_chunks(verdict: Verdict, workers: int) -> int:
+    run, rows, samples = verdict.run, verdict.rows, verdict.draft.samples
+    if run is None:
+        tiers = plan_chunks(verdict.task, verdict.input.layout, rows, samples, workers)
+        return sum(1 for _ in Grid(tiers, rows, samples))
+    listings = list_parts(run, audit=True)
+    chunks = Grid(run.manifest.tiers, rows, samples)
+    tallies = ((chunk, published_tally(run, chunk, listings.get(chunk.name))) for chunk in chunks)
+    return sum(tally.records < chunk.size or bool(tally.failures) for chunk, tally in tallies)
+
+
+def task_invocation(invocation: Invocation, root: Store) -> Invocation:
+    """The plain command of one worker."""
+    directory = str(root).replace("'", "\\'").replace("${", "\\${")
+    own = ["launcher=local", "workers=1", "dry_run=false", f"output.dir='{directory}'"]
+    replaced = ("launcher=", "workers=", "dry_run=", "slurm.", "ray.", "output.dir=")
+    kept = [override for override in invocation.overrides if not override.lstrip("+").startswith(replaced)]
+    return replace(invocation, overrides=[*kept, *own])
+
+
+def task_environment(invocation: Invocation, attempt: str, tasks: int) -> dict[str, str]:
+    return {ATTEMPT_VARIABLE: attempt, TASKS_VARIABLE: str(tasks), COMMAND_VARIABLE: invocation.command}
