@@ -2,7 +2,7 @@
 
 import signal
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass
 from itertools import islice
@@ -24,6 +24,8 @@ from jobs.workers.placement import cluster_tasks
 from jobs.workers.supervisor import Outcome, Supervisor
 from prompt_utils.errors import SettingsError
 
+RunWorkers = Callable[[Sequence[Plan], Meter], Outcome]
+
 
 @dataclass(frozen=True)
 class Launched:
@@ -32,13 +34,16 @@ class Launched:
     errors: Sequence[str] = ()
 
 
-def run_here(invocation: Invocation, verdicts: Sequence[Verdict]) -> Launched:
+def run_here(
+    invocation: Invocation, verdicts: Sequence[Verdict], elsewhere: RunWorkers | None = None
+) -> Launched:
+    """With `elsewhere`, only the workers are on other machines."""
     for notice in notices(verdicts):
         print(notice, file=sys.stderr)
-    plans, refusals = _open_plans(invocation, verdicts)
+    plans, refusals = open_plans(invocation, verdicts)
     draft = verdicts[0].draft
     root = draft.root if invocation.sweep else plans[0].run.directory
-    outcome = fill(plans, draft, root)
+    outcome = fill(plans, draft, root, elsewhere)
 
     failures = [*refusals, *outcome.failures.values()]
     errors = [f"{f.directory.name}: {f.message}" if invocation.sweep else f.message for f in failures]
@@ -47,7 +52,7 @@ def run_here(invocation: Invocation, verdicts: Sequence[Verdict]) -> Launched:
     runs = [plan.run for plan in plans if _is_current(plan.run)]
     if not runs:
         return Launched(root, 1, errors)
-    progress = [(run, progress_of(run, audit=not draft.attempt.is_shared)) for run in runs]
+    progress = [(run, _progress_at_end(run, draft)) for run in runs]
     _leave_in_order(progress, outcome)
     if outcome.generated and draft.indexer.has_ids and progress[0][1].complete:
         _warn_of_repeated_ids(runs[0])
@@ -67,10 +72,10 @@ def run_here(invocation: Invocation, verdicts: Sequence[Verdict]) -> Launched:
     return Launched(root, exit_code, errors)
 
 
-def fill(plans: Sequence[Plan], draft: Draft, root: Store) -> Outcome:
+def fill(plans: Sequence[Plan], draft: Draft, root: Store, elsewhere: RunWorkers | None = None) -> Outcome:
     """Start workers if any of the runs is unfinished, and wait for them."""
     # The files were audited when the input was checked. A joining worker reads no log of its peers.
-    before = [progress_of(plan.run, audit=False, logs=not plan.run.leases.census()[0]) for plan in plans]
+    before = [progress_of(plan.run, audit=False, quick=True) for plan in plans]
     unfinished = [plan for plan, progress in zip(plans, before, strict=True) if not progress.is_finished]
     if not unfinished:
         return Outcome()
@@ -81,10 +86,12 @@ def fill(plans: Sequence[Plan], draft: Draft, root: Store) -> Outcome:
         print(draft.job.notice.strip(), file=sys.stderr)
     wanted, done = sum(each.wanted for each in before), sum(each.done for each in before)
     with closing(Meter(wanted, done) if cluster_tasks() == 1 else Meter(None, 0)) as meter:
+        if elsewhere:
+            return elsewhere(unfinished, meter)
         return Supervisor(unfinished, draft.job.config, draft.attempt.id, root, meter).run()
 
 
-def _open_plans(invocation: Invocation, verdicts: Sequence[Verdict]) -> tuple[list[Plan], list[Failure]]:
+def open_plans(invocation: Invocation, verdicts: Sequence[Verdict]) -> tuple[list[Plan], list[Failure]]:
     """A point whose model cannot be found does not stop the others."""
     plans, refusals = [], []
     for verdict in verdicts:
@@ -95,6 +102,11 @@ def _open_plans(invocation: Invocation, verdicts: Sequence[Verdict]) -> tuple[li
     if not plans:
         raise SettingsError(refusals[0].message)
     return plans, refusals
+
+
+def _progress_at_end(run: Run, draft: Draft) -> Progress:
+    """A task of a large array neither asks for every file's size nor reads every peer's log."""
+    return progress_of(run, audit=not draft.attempt.is_shared, quick=bool(run.leases.census()[0]))
 
 
 def _is_current(run: Run) -> bool:
