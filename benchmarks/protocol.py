@@ -20,7 +20,7 @@ from PIL import Image
 from benchmarks.race import ROOT, scratch
 from jobs.reader.indexing import stored_layout
 from jobs.store import Run
-from jobs.store.catalog import Listing
+from jobs.store.catalog import PartSummary
 from jobs.store.claims import Claim
 from jobs.store.leases import WorkerId
 from jobs.store.parts import Footer, encode_part
@@ -95,15 +95,15 @@ def sharing(folder: Path) -> None:
 
 def half_done(run: Run, peers: int) -> None:
     """Publish half of the chunks, and give each peer a chunk with five saved samples."""
-    chunks, layout, listings = list(run.grid), stored_layout(run), {}
+    chunks, layout, summaries = list(run.grid), stored_layout(run), {}
     for chunk in chunks[: len(chunks) // 2]:
         records = to_batch({"row": chunk.rows, "sample": [0] * chunk.size})
         footer = Footer(run.manifest.id, 9, layout.stamp(chunk.rows), Tally.of(records))
         data = encode_part(pa.Table.from_batches([records]), footer)
-        listings[chunk.name] = Listing.of(
+        summaries[chunk.name] = PartSummary.of(
             run.directory.create(run.part_key(chunk.name), data, durable=False), footer
         )
-    run.catalog.update(listings)
+    run.catalog.update(summaries)
     for chunk in chunks[len(chunks) // 2 :][:peers]:
         worker = WorkerId.new(lease_seconds=86_400)._replace(machine="elsewhere")
         run.leases.renew(worker, rate=0.1)

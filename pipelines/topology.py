@@ -8,6 +8,7 @@ from dataclasses import dataclass, fields, replace
 from pipelines.contract import Engine, EngineKind, Key, Request, Result, Thought
 from pipelines.engines import engine_kind, require_installed
 from pipelines.settings import StageSettings, Task
+from prompt_utils.redaction import redact_urls
 
 TOPOLOGIES = {"ar": ("ar",), "dit": ("dit",), "ar_dit": ("ar", "dit")}
 
@@ -25,7 +26,8 @@ class Step:
 
     @property
     def label(self) -> str:
-        return " and ".join(dict.fromkeys(stage.model or self.engine for stage in self.task.stages.values()))
+        names = (redact_urls(stage.model or self.engine) for stage in self.task.stages.values())
+        return " and ".join(dict.fromkeys(names))
 
     @property
     def weights(self) -> str:

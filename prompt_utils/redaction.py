@@ -15,37 +15,40 @@ _SECRET = (
     r"|(?:[\w.-]*\.)?token"
 )
 _SECRET_NAME = re.compile(_SECRET, re.IGNORECASE)
-_PATTERNS = [
-    # The user and password of a URL.
-    r"(\b[a-z][a-z0-9+.-]{1,15}://)[^\s/@\"']+(?=@)",
-    # A signed URL's parameters, which change each time that it is signed.
-    rf"([?&](?:{_SECRET}|\w*token|key|sig|signature|key-pair-id|policy|expires|se|st|x-(?:amz|goog)-[\w-]+)=)"
-    r"[^\s&#\"'\\]+",
-    # An assignment on a command line, in a shell or in a mapping.
-    rf"((?<![\w.?&-])(?:{_SECRET})(?:=|[\"']?: ?(?=[^\s,}}]*[,}}]))\\?[\"']?(?:bearer )?)[^\s,&\"'\\\]}}]+",
-]
-_IN_URLS, _ANYWHERE = ([re.compile(p, re.IGNORECASE) for p in some] for some in (_PATTERNS[:2], _PATTERNS))
+_URL = re.compile(r"\b[a-z][a-z0-9+.-]{1,15}://[^\s\"'\\]+", re.IGNORECASE)
+_USER = re.compile(r"(?<=://)[^/?#@]+(?=@)")
+_PARAMETER = re.compile(r"(?<=[?&])([\w.-]+)=([^&#]+)")
+_SIGNATURE = re.compile(r"(x-(amz|goog)-)?signature|sig", re.IGNORECASE)
+# These change each time that a URL is signed. In any other URL they may say what is asked for.
+_SIGNING = re.compile(r"x-(amz|goog)-.*|key-pair-id|policy|expires|s[et]|sk\w+", re.IGNORECASE)
+_ASSIGNMENT = re.compile(rf"((?<![\w.?&-])(?:{_SECRET})=\\?[\"']?)[^\s,&\"'\\\]}}]+", re.IGNORECASE)
 
 
 def redact_urls(text: str) -> str:
     """For a user's data, where `password=` may be part of a prompt."""
-    return _hide(text, _IN_URLS) if "://" in text else text
+    return _URL.sub(lambda url: _redact_url(url[0]), text) if "://" in text else text
+
+
+def _redact_url(url: str) -> str:
+    is_signed = any(_SIGNATURE.fullmatch(name) for name, _ in _PARAMETER.findall(url))
+
+    def hide(parameter: re.Match[str]) -> str:
+        name, value = parameter.groups()
+        is_api_key = name == "key" and value.startswith("AIza")  # Google's. Others name a file this way.
+        is_signing = is_signed and (_SIGNATURE.fullmatch(name) or _SIGNING.fullmatch(name))
+        return f"{name}={HIDDEN}" if is_secret(name) or is_api_key or is_signing else parameter[0]
+
+    return _PARAMETER.sub(hide, _USER.sub(HIDDEN, url, count=1))
 
 
 def redact(text: str) -> str:
     """For a command line or a message."""
-    return _hide(text, _ANYWHERE)
+    return _ASSIGNMENT.sub(rf"\1{HIDDEN}", redact_urls(text))
 
 
 def scrub(text: str, secrets: Iterable[str]) -> str:
     for secret in secrets:
         text = text.replace(secret, HIDDEN)
-    return text
-
-
-def _hide(text: str, patterns: list[re.Pattern[str]]) -> str:
-    for pattern in patterns:
-        text = pattern.sub(rf"\1{HIDDEN}", text)
     return text
 
 
@@ -62,9 +65,13 @@ def without_secrets(value: Any) -> Any:
     return redact_urls(value) if isinstance(value, str) else value
 
 
-def secrets_in(value: Any, is_hidden: bool = False) -> list[str]:
-    """The values of secret keys, to take out of a library's message that quotes one bare."""
-    if isinstance(value, dict):
-        pairs = ((item, is_hidden or is_secret(key)) for key, item in value.items())
-        return [secret for pair in pairs for secret in secrets_in(*pair)]
-    return [value] if is_hidden and isinstance(value, str) and len(value) >= _SHORTEST_SECRET else []
+def secrets_in(value: Any, shortest: int = _SHORTEST_SECRET, is_hidden: bool = False) -> list[str]:
+    """The values of secret keys and the passwords of URLs, to take out of a message that quotes one bare."""
+    if isinstance(value, dict | list):
+        pairs = value.items() if isinstance(value, dict) else enumerate(value)
+        return [s for key, item in pairs for s in secrets_in(item, shortest, is_hidden or is_secret(key))]
+    if is_hidden and isinstance(value, str | int) and not isinstance(value, bool):
+        found = [str(value), *str(value).split()[1:]]  # As in `Bearer TOKEN`.
+    else:
+        found = [user.rpartition(":")[2] for user in _USER.findall(value)] if isinstance(value, str) else []
+    return [secret for secret in found if len(secret) >= shortest]

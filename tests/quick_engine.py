@@ -66,12 +66,15 @@ class QuickEngine:
                 return []
             case "twice":
                 return [Result(request.key, text=f"twice|{request.seed}"), Result(request.key, text="again")]
+            case "refuse anew":
+                return Result(request.key, error=f"request {request.seed} failed")
             case "surrogate":
                 return Result(request.key, text="\ud83d")
             case "wide":
                 return Result(request.key, image=Image.new("RGB", (20_000, 1)))
             case "leak":
-                return Result(request.key, error=f"denied: {task.ar.options['token']} is not valid")
+                token = task.ar.options["token"]
+                return Result(request.key, error=f"denied: {token} is not valid", warnings=[token])
             case "fork":
                 child = multiprocessing.get_context("fork").Process(target=time.sleep, args=[600])
                 child.start()

@@ -17,6 +17,7 @@ from pipelines.engines import is_installed
 from pipelines.engines.pins import unreachable_models
 from pipelines.topology import steps_of
 from prompt_utils.errors import RowError, SettingsError
+from prompt_utils.redaction import redact_urls
 
 
 @dataclass
@@ -88,7 +89,7 @@ def _describe_job(verdict: Verdict, *, is_point: bool) -> Iterator[str]:
     yield f"  topology: {task.topology}, on platform {task.platform}"
     for name, stage in task.stages.items():
         missing = "" if is_installed(str(stage.engine)) else " (not installed here)"
-        yield f"  {name}: {stage.model or 'no model'} on {stage.engine}{missing}"
+        yield f"  {name}: {redact_urls(stage.model or 'no model')} on {stage.engine}{missing}"
     if reused := find_reusable(draft, required=not is_point):
         yield f"  reuses: {reused.directory}"
     try:

@@ -106,7 +106,7 @@ def open_plans(invocation: Invocation, verdicts: Sequence[Verdict]) -> tuple[lis
 
 def _progress_at_end(run: Run, draft: Draft) -> Progress:
     """A task of a large array neither asks for every file's size nor reads every peer's log."""
-    return progress_of(run, audit=not draft.attempt.is_shared, quick=bool(run.leases.census()[0]))
+    return progress_of(run, audit=not draft.attempt.is_shared, quick=bool(run.leases.live()))
 
 
 def _is_current(run: Run) -> bool:

@@ -18,6 +18,7 @@ from prompt_utils.redaction import without_secrets
 _NEUTRAL = ("devices", "batch_size")
 # These say where the rows are, and each finished row is compared with its input anyway.
 _NEUTRAL_DATA = ("path", "limit", "fetch_urls", "image_root", "revision", *READING)
+_MAY_HOLD_SECRETS = (".options", ".model", ".lora")
 
 _digest = functools.cache(sampled_digest)
 forget_digests = _digest.cache_clear  # Files may change between two jobs of one notebook.
@@ -45,7 +46,9 @@ def result_settings(job: Job, task: Task) -> dict[str, Any]:
 def comparable(settings: dict[str, Any]) -> dict[str, Any]:
     """Without what is unset, secret, or no part of a result."""
     neutral = {LORA_PINS, *(f"data.{name}" for name in _NEUTRAL_DATA)}
-    cleaned = {k: without_secrets(v) if k.endswith(".options") else v for k, v in sorted(settings.items())}
+    cleaned = {
+        k: without_secrets(v) if k.endswith(_MAY_HOLD_SECRETS) else v for k, v in sorted(settings.items())
+    }
     return {
         key: value for key, value in cleaned.items() if value not in (None, {}, []) and key not in neutral
     }

@@ -7,7 +7,7 @@ from typing import Any
 
 from jobs.plan.job import Job
 from jobs.store.manifest import fingerprint_of
-from prompt_utils.redaction import is_secret
+from prompt_utils.redaction import is_secret, redact_urls
 
 OUTPUTS = Path("outputs")
 # These say how many results, or how they are computed. A sweep keeps its folder when they change.
@@ -26,7 +26,11 @@ def plain(text: str) -> str:
 def _readable_name(job: Job) -> str:
     stage = job.config.dit if job.task.dit else job.config.ar
     model = stage.model or job.point.typed("model") or stage.engine or "demo"
-    words = [job.task.preset.modality, model, job.config.data.path and Path(job.config.data.path).stem]
+    words = [
+        job.task.preset.modality,
+        redact_urls(model),
+        job.config.data.path and Path(job.config.data.path).stem,
+    ]
     stems = (Path(word).name for word in words if word)
     return "-".join(
         re.sub(r"[^\w.-]+", "_", stem, flags=re.ASCII)[:32].strip("_.") or "input" for stem in stems

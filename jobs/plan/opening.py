@@ -94,10 +94,9 @@ def _amended(stored: Run, plan: Plan, latest: dict[str, Any]) -> Manifest:
     manifest, asked = stored.manifest, plan.run.manifest
     is_larger = asked.rows > manifest.rows or asked.samples > manifest.samples
     is_cut = asked.input_rows < manifest.rows
-    if replace(manifest, **latest) != manifest and not (
-        is_larger or is_cut or _has_stopped_unfinished(stored)
-    ):
-        # Readers go on seeing all that the larger job made.
+    is_less = replace(manifest, **latest) != manifest and not (is_larger or is_cut)
+    if is_less and not _has_stopped_unfinished(stored):
+        # A smaller request replaces the stored one only if that job stopped unfinished.
         latest = {name: latest[name] for name in ("weights", "data", "input_rows", "input_contents")}
         latest["data"] = latest["data"] | {"limit": manifest.data["limit"]}
     if list(manifest.code)[-1] != plan.code_hash and not progress_of(plan.run).is_finished:
@@ -107,7 +106,7 @@ def _amended(stored: Run, plan: Plan, latest: dict[str, Any]) -> Manifest:
 
 
 def _has_stopped_unfinished(run: Run) -> bool:
-    return not run.leases.census()[0] and not progress_of(run, audit=False, quick=True).complete
+    return not run.leases.live() and not progress_of(run, audit=False, quick=True).complete
 
 
 def _shared_thoughts(point: Verdict, plan: Plan, invocation: Invocation, reused: Run | None) -> Plan:
@@ -117,7 +116,7 @@ def _shared_thoughts(point: Verdict, plan: Plan, invocation: Invocation, reused:
     directory = thoughts_folder(point.draft.root) / naming.identity(job, settings)
     draft = replace(point.draft, job=job, asked=settings, directory=directory, is_named_by_us=True)
     older = matching_run(draft, runs_under(thoughts_folder(reused.directory.parent))) if reused else None
-    verdict = examine(draft, point.input, moved_from=point.run and point.run.manifest.data["path"])
+    verdict = examine(draft, point.input, moved_from=point.run.manifest.data["path"] if point.run else None)
     return replace(_open(verdict, invocation, older), is_shared=True)
 
 

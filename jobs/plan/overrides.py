@@ -15,7 +15,7 @@ from hydra.errors import HydraException
 from jobs.plan import escapes
 from jobs.plan.config import Config, group_choices
 from prompt_utils.errors import SettingsError
-from prompt_utils.redaction import HIDDEN, is_secret, redact
+from prompt_utils.redaction import HIDDEN, is_secret, redact, scrub, secrets_in
 
 MAX_POINTS = 10_000
 GROUPS = ("modality", "bot_task", "topology", "model", "platform")
@@ -57,10 +57,15 @@ class Assignment:
 
 def without_secret(argument: str) -> str:
     """As it may be stored or shown. A user's own text stays as it is."""
-    key, equals, _ = argument.partition("=")
+    key, equals, text = argument.partition("=")
     if key.lstrip("+") in LITERAL_KEYS:
         return argument
-    return f"{key}={HIDDEN}" if equals and is_secret(key.lstrip("+")) else redact(argument)
+    if equals and any(map(is_secret, key.lstrip("+").split("."))):
+        return f"{key}={HIDDEN}"
+    # As a list, a sweep's mappings parse as one value too.
+    parsed = _parse(f"[{text}]") if "{" in text else None
+    mappings = parsed.value() if parsed else []
+    return redact(f"{key}{equals}{scrub(text, secrets_in(mappings, shortest=1))}")
 
 
 def parse_overrides(

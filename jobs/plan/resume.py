@@ -56,9 +56,9 @@ def examine(draft: Draft, input: Input | None = None, moved_from: str | None = N
     reused = draft.job.config.reuse and open_store(draft.job.config.reuse)
     names = (draft.directory.name + f"-{n}" * (n > 1) for n in itertools.count(1))
     # The input may have been changed and changed back, or the run begun by a release with other names.
-    likely = [run.directory for run in siblings(draft) if _is_same_request(draft, run.manifest, moved_from)]
-    unlikely = (place for name in names if (place := draft.directory.parent / name) not in likely)
-    for directory in itertools.chain(likely, unlikely):
+    existing = [run.directory for run in siblings(draft) if _is_same_request(draft, run.manifest, moved_from)]
+    numbered = (place for name in names if (place := draft.directory.parent / name) not in existing)
+    for directory in itertools.chain(existing, numbered):
         try:
             if directory != reused:
                 return _examine(draft.at(directory), input)
@@ -154,7 +154,7 @@ def _only_answers_the_reader(draft: Draft, run: Run, changes: Iterable[str]) -> 
         return False
     names = [key.removeprefix("data.") for key in _FOUND_COLUMNS]
     was_told = all(run.manifest.data.get(name) == getattr(draft.job.data, name) for name in names)
-    return was_told or not run.leases.census()[0]
+    return was_told or not run.leases.live()
 
 
 def _todays_input(draft: Draft, run: Run | None) -> Input:
@@ -164,7 +164,7 @@ def _todays_input(draft: Draft, run: Run | None) -> Input:
 
 def _require_same_rows(draft: Draft, run: Run, input: Input) -> None:
     def check() -> str | None:
-        return run.other_input(draft.job.data.path) or first_changed_row(
+        return run.other_input(asdict(draft.job.data), input) or first_changed_row(
             run, input, remember=not draft.job.config.dry_run
         )
 
@@ -184,7 +184,7 @@ def _require_same_rows(draft: Draft, run: Run, input: Input) -> None:
 
 def require_no_rival(run: Run, theirs: Layout | None, input: Input) -> None:
     """Finished rows cannot show that live workers are reading another input."""
-    if theirs and not input.reads_like(theirs) and run.leases.census()[0]:
+    if theirs and not input.reads_like(theirs) and run.leases.live():
         raise SettingsError(
             f"Workers are filling {run.directory} from another input than this data.path.\n"
             "Let them finish or stop them, or choose another output.dir."
@@ -212,7 +212,7 @@ def _offer_reuse(run: Run) -> str:
 
 def _has_nothing_good(run: Run) -> bool:
     """Of all that any command asked for, not only the latest one."""
-    return not progress_of(run.in_full()).done and not run.leases.census()[0]
+    return not progress_of(run.in_full()).done and not run.leases.live()
 
 
 def _is_abandoned(run: Run) -> bool:

@@ -31,8 +31,10 @@ _KEY_COLUMNS = ("row", "sample", "error", "input_hash", "prompt", "source", "fin
 def _obstacles(draft: Draft, old: Run) -> list[str]:
     """How the old run's settings differ, apart from those that its requests show."""
     changes = changed_settings(old.manifest.settings, result_settings(draft.job, adopt(draft, old.manifest)))
-    free = ("data.", "prompt", "ar.max_tokens")
-    lines = [line for key, line in changes.items() if not key.startswith(free)]
+    free = ["prompt", "data." if old.hashes_its_inputs else "data.template", "data.id_column"]
+    # Without a number, the new limit is the engine's own, and nobody can tell which replies fit.
+    free += ["ar.max_tokens"] if draft.job.task.ar and draft.job.task.ar.max_tokens else []
+    lines = [line for key, line in changes.items() if not key.startswith(tuple(free))]
     return lines + old.upgrade_obstacles(accept_new_code=draft.job.config.accept_new_code)
 
 
@@ -90,13 +92,13 @@ def _copy(plan: Plan, old: Run, lease_seconds: float) -> int:
     # It takes no lease, so a worker that is at the run already may take any chunk from it.
     worker = WorkerId.new(lease_seconds)
     for chunk in run.grid:
-        olds = matches[chunk.rows.start : chunk.rows.stop, chunk.samples.start : chunk.samples.stop]
-        if (olds < 0).all() or (
+        old_rows = matches[chunk.rows.start : chunk.rows.stop, chunk.samples.start : chunk.samples.stop]
+        if (old_rows < 0).all() or (
             claim := Claim.take(run, chunk, worker, plan.input.layout.stamp(chunk.rows))
         ) is None:
             continue
         rows = {row.index: row for row in plan.input.read(chunk.rows)}
-        to_do = claim.keys_to_do(retry_unless_in="")
+        to_do = claim.keys_to_do(retry=True)
         found = [(rows[row], sample) for row, sample in to_do if matches[row, sample] >= 0]
         copies = [
             records.get(int(matches[row.index, sample]), sample) | _place(row, sample)
@@ -127,7 +129,10 @@ def _place(row: Row, sample: int) -> dict[str, Any]:
 
 
 def _match(plan: Plan, old: Run) -> Any:
-    """For each new row and sample, the old row to copy that sample from, or -1. None is used twice."""
+    """For each new row and sample, the old row to copy that sample from, or -1. None is used twice.
+
+    Old rows `a b a` and new rows `b b a a` give `-1 1 2 0`: rows that stayed match first.
+    """
     import numpy as np
     import pandas
 

@@ -14,18 +14,18 @@ from jobs.store.run import DamagedPart
 def first_changed_row(run: Run, input: Input, *, remember: bool) -> str | None:
     """Names a finished row whose input is no longer what it was made from, if there is one."""
     whole = run.in_full()
-    logged, listings = set(run.logged_chunks()), list_parts(run, audit=True)
+    logged, summaries = set(run.logged_chunks()), list_parts(run, audit=True)
     confirmed = {}
-    for name in sorted(logged | listings.keys()):
-        chunk, listing = whole.grid.named(name), listings.get(name)
-        stamp = listing and input.layout.stamp(range(chunk.rows.start, listing.tally.last_row + 1))
-        is_shorter = listing is not None and listing.tally.last_row >= input.layout.rows
-        files_touched = name in logged or listing is None or listing.read_from != stamp or is_shorter
+    for name in sorted(logged | summaries.keys()):
+        chunk, summary = whole.grid.named(name), summaries.get(name)
+        stamp = summary and input.layout.stamp(range(chunk.rows.start, summary.tally.last_row + 1))
+        is_shorter = summary is not None and summary.tally.last_row >= input.layout.rows
+        files_touched = name in logged or summary is None or summary.read_from != stamp or is_shorter
         if files_touched or input.source.names_pictures:
             if change := next(_changes(whole, chunk, input, files_touched), None):
                 return change
-            if listing and stamp and listing.version and listing.read_from != stamp:
-                confirmed[name] = listing._replace(read_from=stamp)
+            if summary and stamp and summary.version and summary.read_from != stamp:
+                confirmed[name] = summary._replace(read_from=stamp)
     if remember:
         run.catalog.update(confirmed)
     return None

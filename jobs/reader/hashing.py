@@ -56,10 +56,14 @@ def pictures_stamp(pictures: Sequence[ImageRef]) -> str | None:
     return xxh3_64_hexdigest(json.dumps(stamps).encode()) if stamps else None
 
 
-def input_hash(row: Row, sample: int) -> str:
-    """The text's hash, then the pictures', so that the text can be checked without reading them."""
-    pictures = pictures_of(row, sample)
-    return f"{text_hash(row, sample)}:{pictures_hash(pictures)}" if pictures else text_hash(row, sample)
+def input_hash(row: Row, sample: int, digest: str | None = None) -> str:
+    """The text's hash, then the pictures', so that the text can be checked without reading them.
+
+    `digest` is their `pictures_hash`, if the caller has it.
+    """
+    if digest is None and (row.images or row.earlier) and (pictures := pictures_of(row, sample)):
+        digest = pictures_hash(pictures)
+    return f"{text_hash(row, sample)}:{digest}" if digest else text_hash(row, sample)
 
 
 def difference(row: Row, record: Mapping[str, Any], *, files_touched: bool = True) -> str | None:

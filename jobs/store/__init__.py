@@ -1,4 +1,8 @@
-"""Where runs are kept. Only this package knows a run's paths. docs/run-directory.md gives the format."""
+"""Where runs are kept. Only this package knows a run's paths. docs/run-directory.md gives the format.
+
+A version or a stamp comes from a file's size and time, and is cheap. A hash or a digest comes from its
+contents. A fingerprint is the hash of some settings.
+"""
 
 from jobs.store.base import Store
 from jobs.store.locations import open_store

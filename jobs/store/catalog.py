@@ -14,7 +14,7 @@ from jobs.store.parts import Footer
 from jobs.store.tally import Tally
 
 
-class Listing(NamedTuple):
+class PartSummary(NamedTuple):
     version: str  # Of the file that this describes.
     log_end: int = 0
     read_from: str = ""
@@ -22,7 +22,7 @@ class Listing(NamedTuple):
     is_damaged: bool = False
 
     @classmethod
-    def of(cls, version: str, footer: Footer) -> "Listing":
+    def of(cls, version: str, footer: Footer) -> "PartSummary":
         return cls(version, footer.log_end, footer.read_from, footer.tally)
 
 
@@ -30,20 +30,20 @@ class Catalog:
     def __init__(self, folder: Store) -> None:
         self._folder = folder
 
-    def read(self) -> dict[str, Listing]:
+    def read(self) -> dict[str, PartSummary]:
         """By chunk."""
         return {
-            chunk: Listing(version, log_end, read_from, Tally(*tally), is_damaged)
+            chunk: PartSummary(version, log_end, read_from, Tally(*tally), is_damaged)
             for page in self._folder.map(self._page, self._folder.names())
             for chunk, (version, log_end, read_from, tally, is_damaged) in page.items()
         }
 
-    def update(self, listings: Mapping[str, Listing]) -> None:
-        pages: dict[str, dict[str, Listing]] = defaultdict(dict)
-        for chunk, listing in listings.items():
+    def update(self, summaries: Mapping[str, PartSummary]) -> None:
+        pages: dict[str, dict[str, PartSummary]] = defaultdict(dict)
+        for chunk, summary in summaries.items():
             # Neighbours are on different pages, since they are published at about the same time.
             number = sum(map(int, chunk.split("_")))
-            pages[f"{number // 16_384}-{number % 8}.json"][chunk] = listing
+            pages[f"{number // 16_384}-{number % 8}.json"][chunk] = summary
 
         def write(name: str) -> None:
             self._folder.put(name, json.dumps(self._page(name) | pages[name], separators=(",", ":")).encode())

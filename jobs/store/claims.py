@@ -9,10 +9,11 @@ from collections import Counter
 from collections.abc import Iterable
 from contextlib import suppress
 from itertools import product
+from typing import Literal
 
 import pyarrow as pa
 
-from jobs.store.catalog import Listing
+from jobs.store.catalog import PartSummary
 from jobs.store.chunks import Chunk
 from jobs.store.leases import WorkerId
 from jobs.store.log import Entry, Header, Kind
@@ -40,7 +41,7 @@ class Claim:
             read_from,
             *(entry.header.read_from for entry in inherited if entry.records is not None),
         }
-        self.deaths, self.trials = _deaths_and_trials(entry.header for entry in inherited)
+        self.deaths, self.solo_deaths = _count_deaths(entry.header for entry in inherited)
         # Good records only add up. Failed ones are kept apart, since a later record replaces them.
         batches = [batch.select(TALLY_COLUMNS) for batch in (*self._part.batches, *self._logged)]
         self._good_keys: set[Key] = set()
@@ -83,13 +84,12 @@ class Claim:
         self._failed = {key: tally for key, tally in self._failed.items() if key not in self._good_keys}
         self._good = Tally.total([self._good, Tally.of(records)])
 
-    def keys_to_do(self, retry_unless_in: str | None) -> list[Key]:
-        """The missing samples. Given an attempt, also those that failed in any other."""
-        settled = self._good_keys | {
-            key
-            for key, tally in self._failed.items()
-            if retry_unless_in is None or tally.failed_in == [retry_unless_in]
+    def keys_to_do(self, *, retry: bool = False, attempt: str = "") -> list[Key]:
+        """The missing samples, and with `retry` those that failed in another attempt than this one."""
+        failed_for_good = {
+            k for k, tally in self._failed.items() if not retry or tally.failed_in == [attempt]
         }
+        settled = self._good_keys | failed_for_good
         keys = product(self.chunk.rows, self.chunk.samples)
         return [key for key in keys if key not in settled] if settled else list(keys)
 
@@ -110,11 +110,11 @@ class Claim:
         self._add(records)
         return self._append("records", records)
 
-    def note_trial(self, key: Key) -> None:
-        """Leaves evidence against a sample that is about to run alone, should the process die."""
-        self._append("trial", key=key)
+    def note(self, kind: Literal["trial", "loading", "loaded"], key: Key | None = None) -> None:
+        """Says what the worker is about to do, and so what to blame should it die."""
+        self._append(kind, key=key)
 
-    def publish(self, last: pa.RecordBatch | None = None) -> Listing | None:
+    def publish(self, last: pa.RecordBatch | None = None) -> PartSummary | None:
         """Write the chunk's file, keeping every good record of the one that it replaces, and end the claim.
 
         `last` holds records that were never saved.
@@ -145,7 +145,7 @@ class Claim:
             self._part, self._seen = self.run.load_part(self.chunk.name)
         self._log.delete(number for number in self._log.numbers() if number < log_end)
         self._unlist()
-        return Listing.of(version, footer)
+        return PartSummary.of(version, footer)
 
     def release(self) -> None:
         """Let anyone continue at once, with no sample under suspicion."""
@@ -162,17 +162,17 @@ def listed_claims(run: Run) -> list[tuple[str, str]]:
     return [(chunk, worker) for chunk, _, worker in (name.partition(".") for name in run.claims.names())]
 
 
-def _deaths_and_trials(headers: Iterable[Header]) -> tuple[int, Counter[Key]]:
-    """How many holders in a row have died without saving anything, and how often each sample killed one."""
-    deaths, trials, running = 0, Counter[Key](), None
+def _count_deaths(headers: Iterable[Header]) -> tuple[int, Counter[Key]]:
+    """How many holders in a row have died on a batch, and how often each sample that ran alone killed one.
+
+    A holder counts as dead unless its last entry says that it released the chunk, or was loading a model.
+    """
+    last_entries: list[Header] = []
     for header in headers:
-        if header.kind == "claim":
-            deaths += 1
-            trials.update([running] if running else [])
-        elif header.kind == "records":
-            deaths = 1
-        elif header.kind == "release":
-            deaths = max(0, deaths - 1)
-        running = header.key
-    trials.update([running] if running else [])
-    return deaths, trials
+        if header.kind == "records":  # Progress clears the batches before it of suspicion.
+            last_entries = [each for each in last_entries[:-1] if each.key]
+        elif header.kind != "claim":
+            del last_entries[-1:]
+        last_entries.append(header)
+    deaths = sum(header.kind not in ("release", "loading") and not header.key for header in last_entries)
+    return deaths, Counter(header.key for header in last_entries if header.key)

@@ -70,8 +70,7 @@ def make_folders(run: Run) -> None:
 
 def tidy(run: Run) -> None:
     """Remove what killed workers left in a run that is complete."""
-    live, _ = run.leases.census()
-    if live:
+    if run.leases.live():
         return
     for chunk in run.logged_chunks():
         run.delete_spent_entries(chunk)

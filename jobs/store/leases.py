@@ -76,6 +76,9 @@ class Leases:
     def withdraw(self, worker: WorkerId) -> None:
         self._folder.delete([str(worker)])
 
+    def live(self, asker: WorkerId | None = None) -> dict[str, Stat]:
+        return self.census(asker)[0]
+
     def census(self, asker: WorkerId | None = None) -> tuple[dict[str, Stat], dict[str, Stat]]:
         """The leases that hold, and those that ran out while their workers may still be there."""
         leases = self._folder.stats()

@@ -16,7 +16,7 @@ from jobs.store.base import Store
 from jobs.store.schema import SCHEMA
 from jobs.store.tally import Tally
 
-Kind = Literal["claim", "records", "trial", "release"]
+Kind = Literal["claim", "records", "trial", "loading", "loaded", "release"]
 _HEADER_BYTES = 4096
 
 

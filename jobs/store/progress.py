@@ -5,7 +5,7 @@ from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass
 
-from jobs.store.catalog import Listing
+from jobs.store.catalog import PartSummary
 from jobs.store.chunks import Chunk
 from jobs.store.log import Header
 from jobs.store.run import DATA, DamagedPart, Run
@@ -42,29 +42,29 @@ class Progress:
         return self.complete and not self.failed
 
 
-def list_parts(run: Run, *, audit: bool) -> dict[str, Listing]:
+def list_parts(run: Run, *, audit: bool) -> dict[str, PartSummary]:
     """Every chunk that has or had a file. An audit also asks for each file's size and time."""
     catalog = run.catalog.read()
     stats = run.directory.stats(DATA) if audit else {}
-    listings, unknown = {}, []
+    summaries, unknown = {}, []
     for name in stats if audit else run.directory.names(DATA):
         if match := _PART.fullmatch(name):
-            listing = catalog.pop(match[1], None)
-            if listing and (not audit or listing.version == stats[name].version):
-                listings[match[1]] = listing
+            summary = catalog.pop(match[1], None)
+            if summary and (not audit or summary.version == stats[name].version):
+                summaries[match[1]] = summary
             else:
-                unknown.append((match[1], listing is not None))
+                unknown.append((match[1], summary is not None))
     # A file that has changed behind the catalog's back is read whole.
     inspected = run.directory.map(lambda part: run.inspect_part(part[0], thoroughly=part[1]), unknown)
-    fresh = {chunk: listing for (chunk, _), listing in zip(unknown, inspected, strict=True) if listing}
+    fresh = {chunk: summary for (chunk, _), summary in zip(unknown, inspected, strict=True) if summary}
     run.catalog.update(fresh)
-    return listings | fresh | {chunk: Listing("", is_damaged=True) for chunk in catalog}
+    return summaries | fresh | {chunk: PartSummary("", is_damaged=True) for chunk in catalog}
 
 
-def published_tally(run: Run, chunk: Chunk, listing: Listing | None) -> Tally:
+def published_tally(run: Run, chunk: Chunk, summary: PartSummary | None) -> Tally:
     """Of the wanted records in the chunk's file."""
-    if listing is None or listing.tally.is_within(chunk):
-        return listing.tally if listing else Tally()
+    if summary is None or summary.tally.is_within(chunk):
+        return summary.tally if summary else Tally()
     with suppress(DamagedPart):
         return Tally.of(run.chunk_table(chunk, TALLY_COLUMNS, logged=False))
     return Tally()
@@ -77,17 +77,17 @@ def progress_of(run: Run, *, audit: bool = True, quick: bool = False) -> Progres
     if has_unpublished := quick and len(logged) > _FEW_LOGS:
         logged = []
     last_entries = dict(zip(logged, run.directory.map(run.last_entry, logged), strict=True))
-    listings = list_parts(run, audit=audit)
+    summaries = list_parts(run, audit=audit)
     tallies, damaged, published = [], [], 0
-    for name in listings.keys() | last_entries.keys():
-        chunk, listing = run.grid.named(name), listings.get(name)
+    for name in summaries.keys() | last_entries.keys():
+        chunk, summary = run.grid.named(name), summaries.get(name)
         if not (chunk.rows and chunk.samples):
             continue
-        tally = published_tally(run, chunk, listing)
+        tally = published_tally(run, chunk, summary)
         published += tally.records
-        if listing and listing.is_damaged:
+        if summary and summary.is_damaged:
             damaged.append(run.part_key(name))
-        elif name in last_entries and (with_log := _with_log(run, chunk, listing, *last_entries[name])):
+        elif name in last_entries and (with_log := _with_log(run, chunk, summary, *last_entries[name])):
             tally, has_unpublished = with_log, True
         tallies.append(tally)
     total, wanted = Tally.total(tallies), run.manifest.rows * run.manifest.samples
@@ -106,10 +106,10 @@ def progress_of(run: Run, *, audit: bool = True, quick: bool = False) -> Progres
 
 
 def _with_log(
-    run: Run, chunk: Chunk, listing: Listing | None, number: int, header: Header | None
+    run: Run, chunk: Chunk, summary: PartSummary | None, number: int, header: Header | None
 ) -> Tally | None:
     """The chunk's tally, if its log holds records that its file does not."""
-    log_end = listing.log_end if listing else 0
+    log_end = summary.log_end if summary else 0
     if number < log_end or (header and not header.logged):
         return None
     if header and header.based_on == log_end and header.tally.is_within(chunk):

@@ -2,7 +2,7 @@
 
 import errno
 import json
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from jobs.store.base import ObjectChanged, Stat, Store
-from jobs.store.catalog import Catalog, Listing
+from jobs.store.catalog import Catalog, PartSummary
 from jobs.store.chunks import Chunk, Grid
 from jobs.store.leases import Leases
 from jobs.store.locations import SCHEMES, Location, is_url, open_store
@@ -132,8 +132,8 @@ class Run:
 
     def delete_spent_entries(self, chunk: str) -> None:
         """Those that the chunk's file holds already."""
-        if listing := self.inspect_part(chunk):
-            self.log(chunk).delete(n for n in self.log(chunk).numbers() if n < listing.log_end)
+        if summary := self.inspect_part(chunk):
+            self.log(chunk).delete(n for n in self.log(chunk).numbers() if n < summary.log_end)
 
     @staticmethod
     def part_key(chunk: str) -> str:
@@ -171,7 +171,7 @@ class Run:
             raise ValueError("it is another run's")
         return footer
 
-    def inspect_part(self, chunk: str, *, thoroughly: bool = False) -> Listing | None:
+    def inspect_part(self, chunk: str, *, thoroughly: bool = False) -> PartSummary | None:
         """From its footer, or from all its checksums. None if the chunk has no file."""
         if not thoroughly:
             try:
@@ -179,13 +179,13 @@ class Run:
             except FileNotFoundError:
                 return None
             with file, suppress(*UNREADABLE):
-                return Listing.of(seen.version, self._footer(pq.ParquetFile(file)))
+                return PartSummary.of(seen.version, self._footer(pq.ParquetFile(file)))
         part, now = self.load_part(chunk)
         if now is None:
             return None
         if part.footer is None or part.is_damaged:
-            return Listing(now.version, part.log_end, is_damaged=True)
-        return Listing.of(now.version, part.footer)
+            return PartSummary(now.version, part.log_end, is_damaged=True)
+        return PartSummary.of(now.version, part.footer)
 
     # Reading records.
 
@@ -280,8 +280,8 @@ class Run:
 
     def _report_damage(self, chunk: str) -> None:
         """Decay that leaves a file's size and time alone is seen only here, so the catalog is told."""
-        if (listing := self.inspect_part(chunk, thoroughly=True)) and listing.is_damaged:
-            self.catalog.update({chunk: listing})
+        if (summary := self.inspect_part(chunk, thoroughly=True)) and summary.is_damaged:
+            self.catalog.update({chunk: summary})
             raise DamagedPart(
                 f"{self.directory / self.part_key(chunk)} is damaged. This makes it again:\n"
                 f"  {self.manifest.command}"
@@ -293,7 +293,7 @@ class Run:
         """Why this release would not give the results that are stored."""
         return []
 
-    def other_input(self, path: str | None) -> str | None:
+    def other_input(self, data: Mapping[str, Any], input: "Input") -> str | None:
         """Why this is not the run's input, where its records cannot tell."""
         return None
 

@@ -13,6 +13,7 @@ TALLY_COLUMNS = (
     *("row", "sample", "error", "failed_in", "warnings"),
     *("finish_reason", "output_tokens", "device_seconds"),
 )
+_MOST_CAUSES = 30
 
 
 class Tally(NamedTuple):
@@ -41,8 +42,8 @@ class Tally(NamedTuple):
             present("finish_reason").count("length"),
             sum(present("output_tokens")),
             sum(present("device_seconds")),
-            dict(Counter(map(cause_of, present("error")))) or None,
-            dict(Counter(cause for row in present("warnings") for cause in set(map(cause_of, row)))) or None,
+            _commonest(Counter(map(cause_of, present("error")))),
+            _commonest(Counter(cause for row in present("warnings") for cause in set(map(cause_of, row)))),
             sorted(set(present("failed_in"))) or None,
         )
 
@@ -72,4 +73,10 @@ def _added(counts: Iterable[dict[str, int] | None]) -> dict[str, int] | None:
     total = Counter[str]()
     for some in filter(None, counts):
         total.update(some)
-    return dict(total) or None
+    return _commonest(total)
+
+
+def _commonest(counts: Counter[str]) -> dict[str, int] | None:
+    """An engine may word every error anew, and a tally must stay small."""
+    kept = Counter(dict(counts.most_common(_MOST_CAUSES)))
+    return dict(kept + Counter({"other causes": counts.total() - kept.total()})) or None

@@ -5,6 +5,7 @@ under `.work/claims/CHUNK/HOLDER/`, and records did not say what they were made 
 """
 
 import json
+import os
 import re
 import socket
 import struct
@@ -15,15 +16,16 @@ from contextlib import suppress
 from dataclasses import replace
 from datetime import date
 from functools import partial
-from pathlib import PurePath
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import psutil
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from jobs.reader.digest import digest_files
 from jobs.store.base import Store
-from jobs.store.catalog import Listing
+from jobs.store.catalog import PartSummary
 from jobs.store.chunks import Chunk, Tier
 from jobs.store.log import Entry, Header
 from jobs.store.manifest import FILE_NAME, FORMAT_VERSION, Manifest, fingerprint_of, minor_release
@@ -41,6 +43,7 @@ if TYPE_CHECKING:
 _SCHEMA = schema_of(SCHEMA.names[: SCHEMA.names.index("failed_in") + 1])
 _FRAME = struct.Struct("<QQ")  # In a journal: a length and a CRC-32, then an Arrow record batch.
 _MOST_SAMPLES = 100_000
+_ROWS_SAMPLED = 100  # To see whether the input holds its pictures or names them.
 _HUNYUAN, _CHAT, _DIFFUSERS = ("omni", "native"), ("transformers", "vllm"), ("diffusers",)
 # A run holds only its model's name, so a fine-tune that is named otherwise goes unnoticed.
 _POSITIONED_EDITORS = r"(qwen.?image|longcat).*edit"
@@ -115,14 +118,14 @@ class Version1Run(Run):
             return Part(self._footer(file)._replace(tally=Tally.total(map(Tally.of, batches))), batches)
         return Part(is_damaged=True)
 
-    def inspect_part(self, chunk: str, *, thoroughly: bool = False) -> Listing | None:
+    def inspect_part(self, chunk: str, *, thoroughly: bool = False) -> PartSummary | None:
         """Its footers lack the counts of tokens and cut replies, so their columns are read."""
         if not thoroughly:
             with suppress(*UNREADABLE):
                 file, seen = self.directory.open(self.part_key(chunk))
                 with file:
                     batches = self._row_groups(pq.ParquetFile(file), range(2**62), list(TALLY_COLUMNS))
-                    return Listing(seen.version, tally=Tally.total(map(Tally.of, batches)))
+                    return PartSummary(seen.version, tally=Tally.total(map(Tally.of, batches)))
         return super().inspect_part(chunk, thoroughly=True)
 
     # Whether this release gives the same results.
@@ -166,14 +169,34 @@ class Version1Run(Run):
             lines += ["If that is not so for this model, accept_new_code=true goes on."]
         return lines
 
-    def other_input(self, path: str | None) -> str | None:
-        """Its records name no picture, so a path of another name is all that can tell."""
-        before = self.manifest.data["path"]
-        if (
-            self.manifest.settings["modality"].startswith("img")
-            and PurePath(before).name != PurePath(str(path)).name
-        ):
-            return f"its pictures came from {before}"
+    def other_input(self, data: Mapping[str, Any], input: "Input") -> str | None:
+        """Its records name no picture or thought, so the one hash of its whole input has to tell."""
+        manifest = self.manifest
+        if earlier := Run.find_as_input(data["path"]):
+            before = json.loads(self.directory.get(FILE_NAME) or b"")["input_samples"]
+            is_paired_alike = before == input.source.samples or manifest.samples <= min(
+                before, input.source.samples
+            )
+            is_same = earlier.manifest.fingerprint == manifest.input_contents and is_paired_alike
+            return None if is_same else "it read another run, or another number of its samples"
+        if not manifest.settings["modality"].startswith("img"):
+            return None
+        rows = input.read(range(_ROWS_SAMPLED))
+        if os.path.isabs(data["path"]) and any(p.stamp() is None for row in rows for p in row.images):
+            root = next(
+                place for place in (Path(data["path"]), *Path(data["path"]).parents) if place.is_dir()
+            )
+            is_same = (
+                digest_files([root / file.name for file in input.source.files]) == manifest.input_contents
+            )
+            return (
+                None if is_same else "the files that hold its pictures have changed. Finish it on those first"
+            )
+        for setting in ("path", "image_root"):
+            before, now = manifest.data[setting], data[setting]
+            has_moved = before and now and not os.path.exists(before) and Path(before).name == Path(now).name
+            if before != now and not has_moved:
+                return f"its pictures came from data.{setting}={before}"
         return None
 
     def misread(self, row: "Row") -> str | None:

@@ -4,9 +4,15 @@
 
 Each stage pulls from the one before it, so a chunk is claimed only when the engine has room, and the
 engine does not drain at a chunk's end. The last three stages are the Writer's, on other threads.
+
+After a crash, the samples that were in flight run one at a time, so that only the culprit fails.
+
+A thought is the AR stage's output. It comes from this job's own engine, from an earlier run that is the
+input, or from the AR run that a sweep's points share.
 """
 
 import itertools
+import sys
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -15,7 +21,7 @@ from operator import attrgetter
 from PIL.Image import Image
 
 from jobs.plan.plan import Plan
-from jobs.reader.hashing import pictures_of, text_hash
+from jobs.reader.hashing import input_hash, pictures_of
 from jobs.store.claims import Claim
 from jobs.workers.failures import EngineCrashed, EngineLost, FailureStreaks
 from jobs.workers.in_flight import InFlight
@@ -31,18 +37,20 @@ from jobs.workers.requests import (
 )
 from jobs.workers.scheduler import Scheduler
 from jobs.workers.writer import Writer
-from pipelines.contract import Request, Result
+from pipelines.contract import Key, Request, Result
 from pipelines.device_names import device_name
 from pipelines.topology import Engines, with_thought
 from prompt_utils.errors import RowError, SettingsError
 
-# After this many workers have died on a chunk, the samples that they had started run one at a time.
-# A sample that then kills as many more is stored as failed.
-DEATHS_BEFORE_ISOLATION = 2
+DEATHS_BEFORE_ISOLATION = 2  # Of workers on one chunk. One death is more likely a preemption.
+DEATHS_BEFORE_FAILING = 2  # Of workers that ran one sample alone.
 
 
 class Pass:
-    """One pass over a run: its missing samples, and with `retry` those that failed in another attempt."""
+    """Generates a run's missing samples, until no chunk is free.
+
+    With `retry`, it also takes those that failed in another attempt: another command or Slurm array.
+    """
 
     def __init__(
         self,
@@ -55,11 +63,12 @@ class Pass:
         *,
         retry: bool,
     ) -> None:
-        self._plan = replace(plan, task=replace(plan.task, window=_window(plan, config.peers)))
+        task = replace(plan.task, window=_max_in_flight(plan, config.peers))
+        self._plan = replace(plan, task=task)
         self._steps = self._plan.steps
         self._engines, self._scheduler, self._writer, self._report = engines, scheduler, writer, report
         self._retry, self._attempt = retry, config.attempt
-        self._thoughts = plan.thoughts and SharedThoughts(plan.thoughts.run)
+        self._shared_thoughts = plan.thoughts and SharedThoughts(plan.thoughts.run)
         self._streaks = FailureStreaks(plan.run)
         self._has_crashed = False
 
@@ -67,6 +76,7 @@ class Pass:
         samples = self._claimed_samples()
         if self._plan.task.preset.takes_images:
             samples = prefetch_pictures(samples)
+        # Normally there is one group, which is the whole pass.
         for alone, group in itertools.groupby(samples, attrgetter("runs_alone")):
             if alone:
                 for sample in group:
@@ -79,25 +89,27 @@ class Pass:
     def _claimed_samples(self) -> Iterator[PendingSample]:
         job_seed = self._plan.run.manifest.settings["seed"]
         for claim in self._scheduler.claims(retry=self._retry):
-            keys = claim.keys_to_do(retry_unless_in=self._attempt if self._retry else None)
+            keys = claim.keys_to_do(retry=self._retry, attempt=self._attempt)
             self._writer.expect(claim, len(keys))
+            if not keys:
+                continue
             suspects = self._suspects(claim, keys)
-            rows = self._plan.input.read(range(keys[0][0], keys[-1][0] + 1)) if keys else iter(())
-            row = None
+            (first_row, _), (last_row, _) = keys[0], keys[-1]
+            rows = self._plan.input.read(range(first_row, last_row + 1))
+            row = next(rows)
             for key in keys:
                 if claim.is_lost:
                     break
-                while row is None or row.index < key[0]:
+                index, sample = key
+                while row.index < index:
                     row = next(rows)
-                yield PendingSample(claim, row, key, seed_for(job_seed, row, key[1]), key in suspects)
+                yield PendingSample(claim, row, key, seed_for(job_seed, row, sample), key in suspects)
 
-    def _suspects(self, claim: Claim, keys: list[tuple[int, int]]) -> set[tuple[int, int]]:
+    def _suspects(self, claim: Claim, keys: list[Key]) -> set[Key]:
         """Samples start in order, so those that a dead worker had in flight are the first that are left."""
-        batch_sizes = (stage.batch_size or 0 for stage in self._plan.task.stages.values())
-        in_flight = (
-            max(self._plan.task.window, *batch_sizes) if claim.deaths >= DEATHS_BEFORE_ISOLATION else 0
-        )
-        return {*keys[:in_flight], *claim.trials}
+        task = self._plan.task
+        count = max(task.window, *(stage.batch_size or 0 for stage in task.stages.values()))
+        return {*(keys[:count] if claim.deaths >= DEATHS_BEFORE_ISOLATION else ()), *claim.solo_deaths}
 
     # Load the pictures, and make the request.
 
@@ -105,28 +117,28 @@ class Pass:
         """A sample that cannot run is stored as failed here, and never reaches an engine."""
         for sample in samples:
             try:
-                request = self._request(sample)
+                request = self._prepare(sample)
             except RowError as error:
                 self._store(sample, Result(sample.key, error=str(error)), by_engine=False)
             else:
-                self._streaks.has_read_a_row = True
+                self._streaks.note_readable_row()
                 yield sample, request
 
-    def _request(self, sample: PendingSample) -> Request:
+    def _prepare(self, sample: PendingSample) -> Request:
+        """Makes the request, and notes on the sample what it was made from."""
         row, number = sample.row, sample.key[1]
         images: Sequence[Image] = ()
         if row.error:
             raise RowError(row.error)
         if row.earlier and (thought := earlier_thought(row, number, self._steps)):
             sample.thought = _unless_failed(thought)
-        sample.input_hash = text_hash(row, number)
+        digest = None
         if (row.images or row.earlier) and (refs := pictures_of(row, number)):
-            images, digest, sample.input_stamp = (
-                sample.pictures.result() if sample.pictures else load_pictures(refs)
-            )
-            sample.input_hash += f":{digest}"
-        if self._thoughts:
-            sample.thought = _unless_failed(self._thoughts.of(sample))
+            pictures = sample.pictures.result() if sample.pictures else load_pictures(refs)
+            images, digest, sample.input_stamp = pictures
+        sample.input_hash = input_hash(row, number, digest)
+        if self._shared_thoughts:
+            sample.thought = _unless_failed(self._shared_thoughts.of(sample))
         return build_request(row, number, sample.seed, images, sample.thought, self._steps)
 
     # Generate.
@@ -135,40 +147,36 @@ class Pass:
         requests = self._requests(samples)
         while True:
             try:
-                return self._stream(requests)
+                return self._generate(requests)  # After a crash, it goes on where `requests` has got to.
             except EngineCrashed as crash:
                 suspects = crash.samples
-            # Any of them may be the cause.
             for sample in suspects:
                 self._generate_alone(sample)
 
     def _generate_alone(self, sample: PendingSample) -> None:
         """On an engine that has not crashed, so that a crash can only be this sample's fault."""
-        error = self._streaks.hopeless(sample)
-        if (deaths := sample.claim.trials[sample.key]) >= DEATHS_BEFORE_ISOLATION:
+        error = self._streaks.error_if_given_up(sample)
+        if (deaths := sample.claim.solo_deaths[sample.key]) >= DEATHS_BEFORE_FAILING:
             error = f"crashed or hung the worker: {deaths} times when run alone"
         if error:
             return self._store(sample, Result(sample.key, error=error), by_engine=False)
-        self._load_engines()
+        self._ensure_ready()
         with self._writer.trial(sample):
             try:
-                self._stream(self._requests([sample]))
+                self._generate(self._requests([sample]))
             except EngineCrashed as crash:
-                self._writer.add(sample, Result(sample.key, error=f"crashed the engine: {crash}"))
+                self._store(sample, Result(sample.key, error=f"crashed the engine: {crash}"))
                 self._streaks.note_crash(sample, str(crash))
 
-    def _stream(self, requests: Iterator[tuple[PendingSample, Request]]) -> None:
+    def _generate(self, requests: Iterator[tuple[PendingSample, Request]]) -> None:
         """Raises EngineCrashed, with the samples in flight, if the engine raises."""
-        if self._plan.thoughts and not self._plan.task.dit:
-            for thought_of, _ in requests:  # The shared thought is all that this point asks for.
-                assert thought_of.thought
-                self._store(thought_of, thought_of.thought)
-            return
+        if not self._steps:
+            return self._copy_thoughts(sample for sample, _ in requests)
         if (first := next(requests, None)) is None:
-            return
-        self._load_engines()
+            return  # A worker with nothing to do loads no model.
+        self._ensure_ready()
         in_flight = InFlight(itertools.chain([first], requests), self._plan.task.devices_used)
-        for result in self._results(in_flight):
+        for result in self._run_engine(in_flight):
             # An engine may answer twice. The first answer is kept.
             if sample := in_flight.finish(result.key):
                 if self._plan.task.dit and result.image is None and result.error is None:
@@ -176,13 +184,14 @@ class Pass:
                 self._store(sample, with_thought(result, sample.thought) if sample.thought else result)
         in_flight.require_all_answered()
 
-    def _results(self, in_flight: InFlight) -> Iterator[Result]:
+    def _run_engine(self, in_flight: InFlight) -> Iterator[Result]:
         try:
             yield from self._engines.stream(self._steps, in_flight.requests())
         except Exception as error:
-            if isinstance(error, SettingsError) or not in_flight.samples or in_flight.error:
-                raise in_flight.error or error from None
-            traceback.print_exc()
+            is_no_samples_fault = isinstance(error, SettingsError) or not in_flight.samples
+            if is_no_samples_fault or in_flight.error:
+                raise
+            print(self._writer.records.without_secrets(traceback.format_exc()), file=sys.stderr)
             reason = f"{type(error).__name__}: {error}"
         else:
             return
@@ -191,20 +200,32 @@ class Pass:
         self._engines.discard()
         raise EngineCrashed(reason, in_flight.abandon())
 
-    def _load_engines(self) -> None:
+    def _ensure_ready(self) -> None:
+        """Loads the engines unless they are loaded, and checks that they are still the run's."""
         directory = self._plan.run.directory
         if not self._engines.has_loaded(self._steps):
             self._report(Activity(directory, "loading", " and ".join(step.label for step in self._steps)))
-            try:
+            if self._has_crashed:
+                self._load_after_crash()
+            else:
+                self._writer.note_on_claims("loading")  # A death meanwhile is no sample's fault.
                 self._engines.load(self._steps)
-            except Exception as error:
-                if self._has_crashed:
-                    raise EngineLost from error
-                raise
-        # After the load, since the files may have changed during it, and for a LoRA, which loads later.
+                self._writer.note_on_claims("loaded")
         self._plan.require_same_model()
         self._writer.records.device_name = device_name(self._plan.task.platform)
         self._report(Activity(directory, "generating"))
+
+    def _load_after_crash(self) -> None:
+        try:
+            self._engines.load(self._steps)
+        except Exception as error:
+            raise EngineLost from error
+
+    def _copy_thoughts(self, samples: Iterable[PendingSample]) -> None:
+        """For a point under `topology=ar`, the sweep's shared thoughts are the results."""
+        for sample in samples:
+            assert sample.thought
+            self._store(sample, sample.thought)
 
     # Encode, log and publish.
 
@@ -219,7 +240,7 @@ def _unless_failed(thought: Result) -> Result:
     return thought
 
 
-def _window(plan: Plan, peers: int) -> int:
+def _max_in_flight(plan: Plan, peers: int) -> int:
     """Wide enough to batch well, but no worker of many may hold a large share of the job."""
     widest = 32 if plan.task.dit and plan.task.preset.draws else 512
     if peers == 1:

@@ -30,8 +30,9 @@ _DEFAULT_ENVIRONMENT = {
     "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
     "MALLOC_TRIM_THRESHOLD_": str(1 << 30),
 }
-# Isolating a bad row takes four crashes. A crash outside an engine's stream is no row's fault.
-_CRASHES_GENERATING, _CRASHES_OTHERWISE = 8, 3
+# Isolating a bad row takes four crashes, and each next one two more. A crash
+# outside an engine's stream is no row's fault.
+_CRASHES_GENERATING, _CRASHES_OTHERWISE = 12, 3
 
 
 class WorkerProcess:
@@ -102,7 +103,7 @@ class WorkerProcess:
                 self.activity = event
             case Saved(_, done, failed):
                 self._saved += done + failed
-                self._crashes = 0
+                self._crashes = 0 if done else self._crashes
             case Failure(directory):
                 self._drop_plans(directory)
             case Goodbye():

@@ -77,7 +77,7 @@ class RecordMaker:
             "height": [size[1] for size in sizes],
             "finish_reason": [r.finish_reason or "stop" if r.error is None else None for r in results],
             "error": errors,
-            "warnings": [result.warnings or () for result in results],
+            "warnings": [list(map(self.without_secrets, r.warnings)) if r.warnings else () for r in results],
             "failed_in": [None if error is None else self.attempt for error in errors],
             "input_file": [row.file for row in rows],
             "input_page": [row.page for row in rows],
@@ -88,10 +88,13 @@ class RecordMaker:
             "device_seconds": [sample.device_seconds for sample in samples],
         }
 
+    def without_secrets(self, message: str) -> str:
+        return scrub(redact_urls(message), self.secrets)
+
     def _error(self, error: str, place: str) -> str:
         error = f"{error} ({place})" if ":" in error else f"{error}: {place}"
         # It may quote a name that is not UTF-8.
-        return scrub(redact_urls(error), self.secrets).encode(errors="replace").decode()
+        return self.without_secrets(error).encode(errors="replace").decode()
 
 
 def _unstorable(sample: PendingSample, error: Exception) -> Finished:

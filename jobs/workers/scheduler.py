@@ -3,16 +3,22 @@
 import random
 import time
 from collections.abc import Iterator
+from typing import Literal, NamedTuple
 
 from jobs.reader.layout import Layout
 from jobs.store import Run
-from jobs.store.catalog import Listing
+from jobs.store.catalog import PartSummary
 from jobs.store.chunks import Chunk
 from jobs.store.claims import Claim, listed_claims
 from jobs.store.leases import WorkerId
 from jobs.store.progress import list_parts, published_tally
 
 _MISSES_BEFORE_LISTING = 8
+
+
+class Unfinished(NamedTuple):
+    chunk: Chunk
+    is_damaged: bool  # By the catalog. Its file's footer may not show it.
 
 
 class Scheduler:
@@ -22,28 +28,29 @@ class Scheduler:
         self._run, self._layout, self._worker, self._attempt = run, layout, worker, attempt
         self._retried: set[str] = set()  # Each chunk's failed samples get one more try from this worker.
         self._finished: set[str] = set()  # Whatever the catalog or a leftover log may say.
+        self._seen: dict[str, str] = {}  # The version at which each peer's lease was first seen.
 
     def holders(self) -> dict[str, str]:
         """The chunks that other live workers hold, and who holds each."""
         claims = [
             (chunk, worker) for chunk, worker in listed_claims(self._run) if worker != str(self._worker)
         ]
-        live = self._run.leases.census(self._worker)[0] if claims else {}
+        live = self._run.leases.live(self._worker) if claims else {}
         return {chunk: worker for chunk, worker in claims if worker in live}
 
-    def backlog(self, *, retry: bool) -> dict[Chunk, bool]:
-        """The chunks that need work, held or not, and whether the file of each is known to be damaged."""
-        logged, listings = set(self._run.logged_chunks()), list_parts(self._run, audit=False)
-        return {
-            chunk: bool(listing and listing.is_damaged)
+    def backlog(self, *, retry: bool) -> list[Unfinished]:
+        """The chunks that need work, held or not."""
+        logged, summaries = set(self._run.logged_chunks()), list_parts(self._run, audit=False)
+        return [
+            Unfinished(chunk, bool(summary and summary.is_damaged))
             for chunk in self._run.grid
-            for listing in [listings.get(chunk.name)]
-            if self._needs_work(chunk, listing, retry) or chunk.name in logged
+            for summary in [summaries.get(chunk.name)]
+            if self._needs_work(chunk, summary, retry) or chunk.name in logged
             if chunk.name not in self._finished or (retry and chunk.name not in self._retried)
-        }
+        ]
 
-    def _needs_work(self, chunk: Chunk, listing: Listing | None, retry: bool) -> bool:
-        tally = published_tally(self._run, chunk, listing)
+    def _needs_work(self, chunk: Chunk, summary: PartSummary | None, retry: bool) -> bool:
+        tally = published_tally(self._run, chunk, summary)
         may_retry = retry and chunk.name not in self._retried
         return tally.records < chunk.size or (may_retry and tally.failed_in not in (None, [self._attempt]))
 
@@ -51,12 +58,8 @@ class Scheduler:
         """Claim the next chunk each time one is asked for, until none is free."""
         tried: set[str] = set()
         while True:
-            held = self.holders()
-            free = [
-                each
-                for each in self.backlog(retry=retry).items()
-                if each[0].name not in held and each[0].name not in tried
-            ]
+            passed_over = tried | self.holders().keys()
+            free = [each for each in self.backlog(retry=retry) if each.chunk.name not in passed_over]
             if not free:
                 return
             position = misses = 0
@@ -72,41 +75,47 @@ class Scheduler:
 
     def _claim(self, chunk: Chunk, is_damaged: bool, retry: bool) -> Claim | None:
         run = self._run
-        listing = run.inspect_part(chunk.name)
-        if listing and not is_damaged and not self._needs_work(chunk, listing, retry):
+        summary = run.inspect_part(chunk.name)
+        if summary and not is_damaged and not self._needs_work(chunk, summary, retry):
             last, header = run.last_entry(chunk.name)
-            if last < listing.log_end or (header and not header.logged):
+            if last < summary.log_end or (header and not header.logged):
                 if last >= 0:
                     run.delete_spent_entries(chunk.name)
                 self.note_finished(chunk, retry)
                 return None
         return Claim.take(
-            run, chunk, self._worker, self._layout.stamp(chunk.rows), listing.log_end if listing else 0
+            run, chunk, self._worker, self._layout.stamp(chunk.rows), summary.log_end if summary else 0
         )
 
-    def await_others(self, backlog: set[str], *, until_renewed: bool) -> bool:
-        """Wait until one of these chunks is no longer held, and give False.
+    def await_others(self, backlog: list[Chunk], *, until_renewed: bool) -> Literal["look again", "renewed"]:
+        """Wait until all these chunks are published, or one is let go unfinished.
 
-        With `until_renewed`, give True once every holder has been seen to renew its lease. A lease that
-        merely has not run out may be a killed container's, whose restart this worker is.
+        With `until_renewed`, it is enough to see every holder renew its lease. A lease that merely has not
+        run out may be a killed container's, whose restart this worker is.
         """
-        first_seen = self._run.leases.census(self._worker)[0]
-        pause = 0.05
+        pause, longest = 0.05, self._worker.renewal_seconds * (0.2 if until_renewed else 3)
         while True:
-            time.sleep(
-                pause := min(pause * 1.3, self._worker.renewal_seconds * (0.2 if until_renewed else 3))
+            leases = self._run.leases.live(self._worker)
+            renewed = {
+                w for w, lease in leases.items() if self._seen.setdefault(w, lease.version) != lease.version
+            }
+            holders = self.holders()
+            let_go = (chunk for chunk in backlog if chunk.name not in holders)
+            is_one_free = any(
+                self._needs_work(c, self._run.inspect_part(c.name), retry=False) for c in let_go
             )
-            self._run.require_current()
-            holders, leases = self.holders(), self._run.leases.census(self._worker)[0]
-            for worker, lease in leases.items():
-                first_seen.setdefault(worker, lease)
-            if not backlog <= holders.keys():
-                return False
-            awaited = {holders[chunk] for chunk in backlog}
-            if until_renewed and all(
-                w in leases and leases[w].version != first_seen[w].version for w in awaited
+            backlog = [chunk for chunk in backlog if chunk.name in holders]
+            if (
+                until_renewed
+                and backlog
+                and not is_one_free
+                and renewed >= {holders[c.name] for c in backlog}
             ):
-                return True
+                return "renewed"
+            time.sleep(pause := min(pause * 1.3, longest))
+            self._run.require_current()
+            if is_one_free or not backlog:
+                return "look again"
 
     def note_finished(self, chunk: Chunk, retry: bool) -> None:
         self._finished.add(chunk.name)

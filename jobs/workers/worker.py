@@ -7,7 +7,9 @@ import sys
 import threading
 import traceback
 from contextlib import suppress
+from dataclasses import asdict, replace
 from multiprocessing.connection import Connection
+from typing import Literal
 
 from jobs.plan.plan import Plan
 from jobs.reader.indexing import stored_layout
@@ -33,6 +35,8 @@ from pipelines.topology import Engines
 from prompt_utils.errors import SettingsError
 from prompt_utils.redaction import redact, scrub, secrets_in
 
+Wait = Literal["not at all", "until handed over", "until complete"]  # For chunks that others hold.
+
 
 class Worker:
     def __init__(self, connection: Connection) -> None:
@@ -42,9 +46,9 @@ class Worker:
         self._engines = Engines()
         self._writer: Writer | None = None
         self._stopping = threading.Event()
-        self._thought_about: dict[tuple[Store, int, int], Failure | None] = {}
-        options = (stage.options for plan in self._config.plans for stage in plan.task.stages.values())
-        self._secrets = [secret for each in (dict(os.environ), *options) for secret in secrets_in(each)]
+        self._shared_runs: dict[tuple[Store, int, int], Failure | bool] = {}
+        stages = [asdict(stage) for plan in self._config.plans for stage in plan.task.stages.values()]
+        self._secrets = list(dict.fromkeys(secrets_in([dict(os.environ), *stages])))
 
     def run(self) -> None:
         if self._config.cores and sys.platform == "linux":
@@ -54,23 +58,30 @@ class Worker:
         # The engine may be deep in a long call, so stopping never depends on this thread.
         threading.Thread(target=self._await_stop, daemon=True).start()
         self._catch_stop_signals()
-        for plan in self._config.plans:
-            if plan.is_shared:
-                self._think(plan)
-            elif failure := self._think(plan.thoughts) or self._work_on(plan, wait=self._config.wait):
-                self._report(Failure(plan.run.directory, failure.message, failure.exit_code))
+        # First all that is free, in every run. Only then is it worth waiting for others.
+        held_by_others = [plan for plan in self._config.plans if self._attempt(plan, "not at all")]
+        for plan in held_by_others:
+            self._attempt(plan, "until complete" if self._config.wait else "until handed over")
         self._report(Goodbye(interrupted=False))
         self._engines.close()
 
-    def _think(self, plan: Plan | None) -> Failure | None:
-        """Points draw from whole thoughts only, so this waits for other workers' chunks too."""
-        if plan is None:
-            return None
-        if plan.target not in self._thought_about:
-            self._thought_about[plan.target] = self._work_on(plan, wait=True)
-        return self._thought_about[plan.target]
+    def _attempt(self, plan: Plan, wait: Wait) -> bool:
+        """Reports a failure. Returns whether other workers hold some of the run."""
+        if plan.is_shared:
+            self._fill_shared_run(plan)
+            return False
+        outcome = (plan.thoughts and self._fill_shared_run(plan.thoughts)) or self._work_on(plan, wait)
+        if isinstance(outcome, Failure):
+            self._report(replace(outcome, directory=plan.run.directory))
+        return outcome is True
 
-    def _work_on(self, plan: Plan, *, wait: bool) -> Failure | None:
+    def _fill_shared_run(self, plan: Plan) -> Failure | bool:
+        """Points draw from whole thoughts only, so this waits for other workers' chunks too."""
+        if plan.target not in self._shared_runs:
+            self._shared_runs[plan.target] = self._work_on(plan, "until complete")
+        return self._shared_runs[plan.target]
+
+    def _work_on(self, plan: Plan, wait: Wait) -> Failure | bool:
         run = plan.run
         try:
             self._report(Activity(run.directory, "reading"))
@@ -78,7 +89,7 @@ class Worker:
             run.leases.renew(self._config.worker)
             if (layout := stored_layout(run)) and not plan.input.reads_like(layout):
                 raise JobError(f"Another command has begun to fill {run.directory} from another input.")
-            self._fill(plan, wait=wait)
+            outcome: Failure | bool = self._fill(plan, wait)
         except Exception as error:
             if self._stopping.is_set():
                 threading.Event().wait()  # Stopping broke it, and will end the process.
@@ -86,24 +97,24 @@ class Worker:
             if isinstance(error, EngineLost):
                 os._exit(1)  # The supervisor starts a fresh process.
             self._engines.discard()
-            failure = self._as_failure(plan, error)
-            self._report(Activity(run.directory, "left"))
-            return failure
+            outcome = self._as_failure(plan, error)
         self._report(Activity(run.directory, "left"))
-        return None
+        return outcome
 
-    def _fill(self, plan: Plan, *, wait: bool) -> None:
-        """Until the run is complete, or without `wait` until others are seen to be doing all the rest."""
+    def _fill(self, plan: Plan, wait: Wait) -> bool:
+        """Returns whether other workers hold the rest of the run."""
         scheduler = Scheduler(plan.run, plan.input.layout, self._config.worker, self._config.attempt)
         while True:
             # Failed rows come last: should one kill the engine again, all else is done by then.
             self._make_pass(plan, scheduler, retry=False)
             self._make_pass(plan, scheduler, retry=True)
-            if not (backlog := {chunk.name for chunk in scheduler.backlog(retry=True)}):
-                return
+            backlog = [each.chunk for each in scheduler.backlog(retry=True)]
+            if not backlog or wait == "not at all":
+                return bool(backlog)
             self._report(Activity(plan.run.directory, "waiting", "for other workers"))
-            if scheduler.await_others(backlog, until_renewed=not wait):
-                return self._report(HandedOver(plan.run.directory))
+            if scheduler.await_others(backlog, until_renewed=wait == "until handed over") == "renewed":
+                self._report(HandedOver(plan.run.directory))
+                return True
             self._report(Activity(plan.run.directory, "reading"))
 
     def _make_pass(self, plan: Plan, scheduler: Scheduler, *, retry: bool) -> None:

@@ -7,11 +7,12 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from typing import Literal
 
 import pyarrow as pa
 
 from jobs.plan.plan import Plan
-from jobs.store.catalog import Listing
+from jobs.store.catalog import PartSummary
 from jobs.store.chunks import Chunk
 from jobs.store.claims import Claim
 from jobs.workers.records import Finished, RecordMaker
@@ -44,7 +45,7 @@ class Writer:
     ) -> None:
         self._plan, self.records, self._on_saved, self._on_published = plan, records, on_saved, on_published
         self._open: dict[Claim, _OpenChunk] = {}
-        self._listings: deque[tuple[str, Listing]] = deque()  # For the catalog.
+        self._summaries: deque[tuple[str, PartSummary]] = deque()  # For the catalog.
         self._error: BaseException | None = None
         self._encoders = ThreadPoolExecutor(min(8, len(usable_cores())))
         self._publishers = ThreadPoolExecutor(_PUBLISHERS)
@@ -87,9 +88,15 @@ class Writer:
         """A death inside this block counts against the sample, and against no other."""
         self.flush()
         with self._open[sample.claim].lock:
-            sample.claim.note_trial(sample.key)
+            sample.claim.note("trial", sample.key)
         yield
         self.flush()
+
+    def note_on_claims(self, kind: Literal["loading", "loaded"]) -> None:
+        for chunk in list(self._open.values()):
+            with chunk.lock:
+                if chunk.awaited:
+                    chunk.claim.note(kind)
 
     def close(self, *, release: bool = True) -> None:
         """Save what has been added. Chunks that are not released count as a death. Any thread may call it."""
@@ -146,10 +153,10 @@ class Writer:
             self._save(chunk)  # A file of pictures takes too long to leave its last ones unsaved meanwhile.
         with chunk.lock:
             last = self._take_unsaved(chunk)
-            listing = claim.publish(last)
+            summary = claim.publish(last)
         del self._open[claim]
-        if listing:
-            self._listings.append((claim.chunk.name, listing))
+        if summary:
+            self._summaries.append((claim.chunk.name, summary))
         if not claim.is_lost:
             self._on_published(claim.chunk)
             if last is not None:
@@ -160,7 +167,7 @@ class Writer:
         self._on_saved(done, len(records) - done)
 
     def _update_catalog(self) -> None:
-        self._plan.run.catalog.update(dict(self._listings.popleft() for _ in range(len(self._listings))))
+        self._plan.run.catalog.update(dict(self._summaries.popleft() for _ in range(len(self._summaries))))
 
     def _guarded(self, call: Callable[..., None], *arguments: object) -> None:
         """A fault on another thread is raised by the next `add`, or by `close`."""

@@ -99,3 +99,17 @@ def test_cut_replies_and_the_cost_are_counted(job, monkeypatch):
     assert status["device_hours"] == pytest.approx(sum(seconds) / 3600)
     assert (status["cut"], status["tokens_per_second"]) == (2, pytest.approx(14 / sum(seconds)))
     assert all(row["device_name"] for row in job.rows())
+
+
+def test_failures_that_are_each_worded_anew_stop_a_job_of_one_prompt(job):
+    job.write(["refuse anew"])
+    assert job.run(*TEXT, "samples=3000").code == 1
+    assert job.status()["failed"] == 500
+    assert len(job.status()["failed_by_cause"]) < 40
+
+
+@pytest.mark.slow
+def test_an_engine_that_kills_its_process_on_every_row_stops_the_job(job):
+    job.write(["segfault"] * 70)
+    assert job.run(*TEXT).code == 1
+    assert len(job.trace("load")) == 12

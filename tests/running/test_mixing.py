@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 from dataclasses import replace
+from urllib.parse import parse_qsl
 
 import pytest
 from PIL import Image
@@ -11,6 +12,7 @@ from PIL import Image
 from jobs import export, report
 from jobs.plan import code
 from jobs.store import Run
+from prompt_utils.redaction import redact_urls
 from tests.running.job import LOOK, TEXT, on_disk_and_s3, wait_until
 
 ENGINE_FILE = """
@@ -213,7 +215,14 @@ def test_a_librarys_minor_release_and_our_wording_count_as_code(job, monkeypatch
 
 
 def test_a_token_is_never_stored_or_shown_and_may_change(job, monkeypatch):
-    secrets = ["hf_first_secret", "url-password", "signed-1234", "hf_in_setup", "hf_second_secret"]
+    secrets = [
+        "hf_first_secret",
+        "url-password",
+        "signed-1234",
+        "hf_in_setup",
+        "hf_second_secret",
+        "in,a mapping",
+    ]
     job.write(["a", "leak", "c"])
     url = "ar.options.source='https://me:{}@example.org/w?X-Amz-Signature={}'"
     setup = f'slurm.setup=["export HF_TOKEN={secrets[3]}"]'
@@ -223,6 +232,8 @@ def test_a_token_is_never_stored_or_shown_and_may_change(job, monkeypatch):
         url.format(*secrets[1:3]),
         setup,
         "ar.options.eos_token=end",
+        f"ar.options.headers={{Authorization: 'Bearer {secrets[5]}'}}",
+        f"ar.model=https://me:{secrets[1]}@example.org/model",
     )
     shown = [job.run(*first, "data.limit=2"), job.run(*first, "launcher=slurm", "workers=2", "dry_run=true")]
     shown += [job.run(*first, "--cfg=job")]
@@ -237,6 +248,20 @@ def test_a_token_is_never_stored_or_shown_and_may_change(job, monkeypatch):
     )
     assert [secret for secret in secrets if secret.encode() in everything] == []
     assert job.run(*first, "++ar.options.eos_token=other").code == 2
+
+
+@pytest.mark.parametrize(
+    ("query", "hidden"),
+    [
+        ("key=red.png&policy=strict&st=3&page_token=2", ""),
+        ("id=7&Expires=1&Signature=abc", "Expires Signature"),
+        ("key=AIzaSyabc&access_token=abc", "key access_token"),
+        ("sp=r&se=2027&sig=abc", "se sig"),
+    ],
+)
+def test_only_a_urls_credentials_are_taken_for_secrets(query, hidden):
+    redacted = parse_qsl(redact_urls(f"https://example.org/get?{query}").partition("?")[2])
+    assert [name for name, value in redacted if value == "REDACTED"] == hidden.split()
 
 
 @pytest.mark.parametrize("place", ["ftp://host/run", "hdfs://name/run", "s4://bucket"])

@@ -1,20 +1,24 @@
 """Runs that releases have written. Each must always open, and go on where the results would be the same."""
 
 import csv
+import io
 import json
 import shutil
 from dataclasses import replace
 from pathlib import Path
 
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from PIL import Image
 
 import genbatch
+from jobs.reader.digest import digest_files
 from jobs.store import SCHEMA, Run, progress_of
 from jobs.store.version1 import Version1Run
 from pipelines.engines.model_files import sampled_digest
 from prompt_utils.errors import SettingsError
-from tests.running.job import ENGINE, IMAGE
+from tests.running.job import ENGINE, IMAGE, LOOK
 
 STORED = Path(__file__).parents[1] / "data" / "runs"
 RECAPTION = (*IMAGE, "bot_task=recaption")
@@ -101,6 +105,7 @@ def test_a_version_1_run_refuses_an_edited_row_and_lends_the_others(job):
     assert "row 5" in output
     assert "Reused 4 samples" in job.run(*RECAPTION, f"reuse={job.out}", "output.dir=second").output
     assert Run.open(job.out).manifest.format_version == 1
+    assert job.run(*RECAPTION, "data.seed_column=id", f"reuse={job.out}", "output.dir=third").code == 2
 
 
 def test_a_version_1_run_with_the_other_system_prompt_does_not_go_on(job):
@@ -139,6 +144,24 @@ def test_a_version_1_run_goes_on_only_where_its_results_would_be_the_same(
     run = replace(run, manifest=replace(run.manifest, settings=settings, platform=platform))
     obstacles = sum(bool(run.upgrade_obstacles(accept_new_code=accept)) for accept in (False, True))
     assert ("always", "if accepted", "never")[obstacles] == goes_on
+
+
+def test_a_version_1_run_does_not_go_on_over_other_embedded_pictures(job):
+    def write(colour):
+        Image.new("RGB", (4, 4), colour).save(picture := io.BytesIO(), "bmp")
+        pq.write_table(pa.table({"image": [picture.getvalue()] * 2}), job.input)
+
+    job.input = job.folder / "photos.parquet"
+    write("red")
+    restored = shutil.copytree(STORED / "v1-captions", job.out)
+    fields = json.loads((restored / "run.json").read_text())
+    fields["settings"]["data.contents"] = digest_files([job.input])  # pyarrow writes its version into it.
+    (restored / "run.json").write_text(json.dumps(fields))
+    write("blue")
+    assert job.run(*LOOK).code == 2
+    write("red")
+    assert job.run(*LOOK).code == 0
+    assert job.requested() == [(1, 0)]
 
 
 def test_a_version_2_run_goes_on(job):

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.running.job import IMAGE, wait_until
+from tests.running.job import IMAGE, TEXT, wait_until
 
 RECAPTION = (*IMAGE, "+bot_task=recaption", "samples=2")
 
@@ -74,3 +74,17 @@ def test_status_sees_a_sweep_that_is_still_thinking(job):
     job.start("-m", *RECAPTION, "dit.steps=1,2")
     wait_until(lambda: (1, 0) in job.requested() and job.status()["thoughts"]["done"] == 2)
     assert job.status()["live_workers"] == 1
+
+
+def test_a_worker_goes_on_to_free_points_before_it_waits_for_a_held_one(job):
+    job.start(
+        "-m",
+        *TEXT,
+        "prompt='wait','b','c'",
+        "data.path=null",
+        "workers=2",
+        "lease_seconds=3600",
+        ENGINE_DELAY="0.1",
+    )
+    wait_until(lambda: len(job.requested()) == 3)
+    assert len({batch["pid"] for batch in job.trace("batch")}) == 2

@@ -6,6 +6,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from jobs.store import open_store, parts, progress_of
+from jobs.store.base import unique_name
 from jobs.store.chunks import Grid, plan_tiers
 from jobs.store.claims import Claim, listed_claims
 from jobs.store.run import DamagedPart, RunReplaced
@@ -33,7 +34,7 @@ def test_a_live_workers_claim_is_respected_until_released(run):
     assert progress_of(run).done == 1
     claim.release()
     heir = take(run)
-    assert (heir.keys_to_do(None), heir.deaths) == ([(1, 0)], 0)
+    assert (heir.keys_to_do(), heir.deaths) == ([(1, 0)], 0)
     heir.publish(batch(1, text="added"))
     assert texts(run) == ["kept", "added"]
     assert (run.logged_chunks(), listed_claims(run)) == ([], [])
@@ -47,6 +48,29 @@ def test_a_takeover_inherits_the_log_and_fences_the_old_holder(run):
     assert late.publish() is None
     heir.publish(batch(1, text="heir"))
     assert texts(run) == ["kept", "heir"]
+
+
+@pytest.mark.parametrize(
+    ("holders", "deaths", "solo_deaths"),
+    [
+        (["", ""], 2, 0),
+        (["", "save"], 1, 0),
+        (["loading", "loading loaded", "release"], 1, 0),
+        (["", "", "trial"], 2, 1),
+        (["", "", "trial", "save trial"], 0, 2),
+        (["trial save"], 1, 0),
+    ],
+)
+def test_a_death_counts_against_what_its_holder_was_doing(run, holders, deaths, solo_deaths):
+    for steps in holders:
+        claim = take(run, stalled(run)._replace(token=unique_name()))
+        for step in steps.split():
+            if step in ("save", "release"):
+                claim.save(batch(0, text="kept")) if step == "save" else claim.release()
+            else:
+                claim.note(step, (1, 0) if step == "trial" else None)
+    heir = take(run)
+    assert (heir.deaths, heir.solo_deaths[1, 0]) == (deaths, solo_deaths)
 
 
 def test_a_late_worker_cannot_change_a_published_row(run):
@@ -94,7 +118,7 @@ def test_an_entry_that_a_power_cut_tore_holds_nothing(run):
     for torn in (b"", whole[:20], whole[:-8], whole.replace(b"torn", bytes(4))):
         run.logs.put("000000/000002", torn)
         assert texts(run) == ["kept"]
-    assert take(run).keys_to_do(None) == [(1, 0)]
+    assert take(run).keys_to_do() == [(1, 0)]
 
 
 def test_saved_and_published_records_are_synced(tmp_path, monkeypatch):
@@ -115,7 +139,7 @@ def test_a_repair_keeps_the_row_groups_that_are_sound(tmp_path, monkeypatch):
     data = bytearray(file.read_bytes())
     data[len(data) // 2] ^= 1
     file.write_bytes(data)
-    assert take(run).keys_to_do(None) == [(3, 0), (4, 0), (5, 0)]
+    assert take(run).keys_to_do() == [(3, 0), (4, 0), (5, 0)]
 
 
 def test_records_are_read_without_holding_their_chunk(tmp_path, monkeypatch):

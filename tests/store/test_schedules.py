@@ -93,7 +93,7 @@ def work(run, worker, chance, saved, fails=0.3):
     if (claim := Claim.take(run, run.grid.named("000000"), worker)) is None:
         return
     last = None
-    for row, _ in (keys := claim.keys_to_do(retry_unless_in=worker.token)):
+    for row, _ in (keys := claim.keys_to_do(retry=True, attempt=worker.token)):
         is_good = chance.random() >= fails
         records = batch(row, text=worker.token) if is_good else batch(row, error="no", failed_in=worker.token)
         if (row, 0) == keys[-1] and chance.random() < 0.5:
