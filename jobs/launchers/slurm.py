@@ -8,7 +8,7 @@ import subprocess
 import sys
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 
@@ -27,7 +27,7 @@ from pipelines.engines import computes_here
 from pipelines.engines.pins import unreachable_models
 from pipelines.hardware import built_platform
 from prompt_utils.errors import SettingsError
-from prompt_utils.redaction import redact
+from prompt_utils.redaction import redact, scrub, secrets_in
 
 _WARNING_SECONDS = 60  # Slurm may send the signal up to a minute earlier still.
 # The lines of `slurm.setup` that say where the hub and its cache are. The others are for compute nodes.
@@ -58,7 +58,7 @@ def submit_job(invocation: Invocation, verdicts: Sequence[Verdict], site: Site) 
     script = batch_script(config.slurm, options | share, invocation, root, tasks)
     if config.dry_run:
         print(f"\nThe script, for an array of {tasks} and one last task that waits for it:")
-        print(redact(script))
+        print(redact(scrub(script, secrets_in([asdict(job.config) for job in jobs]))))
         return
     if any(uses_hub(verdict.task, verdict.input) for verdict in verdicts):
         _download(config.slurm, on_platform(task_invocation(invocation, root), verdicts[0].task.platform))
