@@ -58,7 +58,7 @@ def submit_job(invocation: Invocation, verdicts: Sequence[Verdict], site: Site) 
     script = batch_script(config.slurm, options | share, invocation, root, tasks)
     if config.dry_run:
         print(f"\nThe script, for an array of {tasks} and one last task that waits for it:")
-        print(redact(scrub(script, secrets_in([asdict(job.config) for job in jobs]))))
+        print(redact(scrub(script, secrets_in([asdict(each.draft.job.config) for each in verdicts]))))
         return
     if any(uses_hub(verdict.task, verdict.input) for verdict in verdicts):
         _download(config.slurm, on_platform(task_invocation(invocation, root), verdicts[0].task.platform))

@@ -61,6 +61,17 @@ def test_a_hub_lora_stays_at_the_commit_that_the_run_began_with(job, hub, source
     assert planned(job, f"dit.lora=[owner/style@{first}:0.7]", "output.dir=named") == pinned
 
 
+def test_a_hub_model_stays_at_the_commit_that_the_run_began_with(job, hub):
+    def revision(directory):
+        planned(job, "dit.model=owner/style", f"output.dir={directory}")
+        return Run.open(job.folder / directory).manifest.settings.get("dit.revision")
+
+    first = hub.push({"model_index.json": b"{}"})
+    assert revision("begun") == first
+    second = hub.push({"model_index.json": b"{ }"})
+    assert (revision("begun"), revision("later")) == (first, second)
+
+
 def test_the_command_that_redoes_a_sample_names_the_pinned_lora(job, hub):
     first = hub.push({FILE: b"first"})
     planned(job, "dit.lora=[owner/style:0.7]")

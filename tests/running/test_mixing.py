@@ -13,7 +13,7 @@ from jobs import export, report
 from jobs.plan import code
 from jobs.store import Run
 from prompt_utils.redaction import redact_urls
-from tests.running.job import LOOK, TEXT, on_disk_and_s3, wait_until
+from tests.running.job import IMAGE, LOOK, TEXT, on_disk_and_s3, wait_until
 
 ENGINE_FILE = """
 from pipelines.contract import Result
@@ -120,6 +120,18 @@ def test_pictures_are_known_by_their_contents(job):
     shutil.copy(red / "5.bmp", copy)
     os.utime(copy / "5.bmp", ns=(before.st_atime_ns, before.st_mtime_ns))
     assert "row 5 (5.bmp): its picture differs" in job.run(*LOOK, f"data.path={copy}").output
+
+
+@pytest.mark.slow
+def test_a_picture_is_not_drawn_from_the_thought_about_another(job):
+    folder = paint(job.folder / "photos", "red", count=1)
+    edit = ("-m", *IMAGE, "++modality=img2img", "bot_task=recaption", "prompt=wait", f"data.path={folder}")
+    process = job.start(*edit, "dit.guidance=1,2")
+    wait_until(job.requested)
+    paint(folder, "blue", count=1)
+    exit_code, output = finish(job, process)
+    assert (exit_code, job.requested("dit")) == (2, [])
+    assert "since its thought was written" in output
 
 
 def test_untouched_pictures_are_not_read_and_an_array_checks_once(job, monkeypatch):
@@ -235,11 +247,14 @@ def test_a_token_is_never_stored_or_shown_and_may_change(job, monkeypatch):
         f"ar.options.headers={{Authorization: 'Bearer {secrets[5]}'}}",
         f"ar.model=https://me:{secrets[1]}@example.org/model",
     )
-    shown = [job.run(*first, "data.limit=2"), job.run(*first, "launcher=slurm", "workers=2", "dry_run=true")]
+    shown = [
+        job.run(*first, "data.limit=2"),
+        job.run(*first, "launcher=slurm", "workers=2", "dry_run=true", "platform=cpu"),
+    ]
     shown += [job.run(*first, "--cfg=job")]
     shown += [job.run(*first, f"++ar.options.token={secrets[4]}", "++" + url.format("other", "other"))]
     shown += [job.call(report.main, job.out, "--to", job.folder / "report")]
-    assert [each.code for each in shown] == [3, 0, 0, 3, 0]
+    assert [each.code for each in shown] == [3, 0, 0, 3, 0], shown
     files = [
         path for folder in (job.out, job.folder / "report") for path in folder.rglob("*") if path.is_file()
     ]
