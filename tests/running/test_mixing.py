@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 from dataclasses import replace
+from urllib.parse import parse_qsl
 
 import pytest
 from PIL import Image
@@ -11,7 +12,8 @@ from PIL import Image
 from jobs import export, report
 from jobs.plan import code
 from jobs.store import Run
-from tests.running.job import LOOK, TEXT, on_disk_and_s3, wait_until
+from prompt_utils.redaction import redact_urls
+from tests.running.job import IMAGE, LOOK, TEXT, on_disk_and_s3, wait_until
 
 ENGINE_FILE = """
 from pipelines.contract import Result
@@ -120,6 +122,18 @@ def test_pictures_are_known_by_their_contents(job):
     assert "row 5 (5.bmp): its picture differs" in job.run(*LOOK, f"data.path={copy}").output
 
 
+@pytest.mark.slow
+def test_a_picture_is_not_drawn_from_the_thought_about_another(job):
+    folder = paint(job.folder / "photos", "red", count=1)
+    edit = ("-m", *IMAGE, "++modality=img2img", "bot_task=recaption", "prompt=wait", f"data.path={folder}")
+    process = job.start(*edit, "dit.guidance=1,2")
+    wait_until(job.requested)
+    paint(folder, "blue", count=1)
+    exit_code, output = finish(job, process)
+    assert (exit_code, job.requested("dit")) == (2, [])
+    assert "since its thought was written" in output
+
+
 def test_untouched_pictures_are_not_read_and_an_array_checks_once(job, monkeypatch):
     from jobs.reader import hashing
 
@@ -213,7 +227,14 @@ def test_a_librarys_minor_release_and_our_wording_count_as_code(job, monkeypatch
 
 
 def test_a_token_is_never_stored_or_shown_and_may_change(job, monkeypatch):
-    secrets = ["hf_first_secret", "url-password", "signed-1234", "hf_in_setup", "hf_second_secret"]
+    secrets = [
+        "hf_first_secret",
+        "url-password",
+        "signed-1234",
+        "hf_in_setup",
+        "hf_second_secret",
+        "in,a mapping",
+    ]
     job.write(["a", "leak", "c"])
     url = "ar.options.source='https://me:{}@example.org/w?X-Amz-Signature={}'"
     setup = f'slurm.setup=["export HF_TOKEN={secrets[3]}"]'
@@ -223,12 +244,17 @@ def test_a_token_is_never_stored_or_shown_and_may_change(job, monkeypatch):
         url.format(*secrets[1:3]),
         setup,
         "ar.options.eos_token=end",
+        f"ar.options.headers={{Authorization: 'Bearer {secrets[5]}'}}",
+        f"ar.model=https://me:{secrets[1]}@example.org/model",
     )
-    shown = [job.run(*first, "data.limit=2"), job.run(*first, "launcher=slurm", "workers=2", "dry_run=true")]
+    shown = [
+        job.run(*first, "data.limit=2"),
+        job.run(*first, "launcher=slurm", "workers=2", "dry_run=true", "platform=cpu"),
+    ]
     shown += [job.run(*first, "--cfg=job")]
     shown += [job.run(*first, f"++ar.options.token={secrets[4]}", "++" + url.format("other", "other"))]
     shown += [job.call(report.main, job.out, "--to", job.folder / "report")]
-    assert [each.code for each in shown] == [3, 0, 0, 3, 0]
+    assert [each.code for each in shown] == [3, 0, 0, 3, 0], shown
     files = [
         path for folder in (job.out, job.folder / "report") for path in folder.rglob("*") if path.is_file()
     ]
@@ -237,6 +263,20 @@ def test_a_token_is_never_stored_or_shown_and_may_change(job, monkeypatch):
     )
     assert [secret for secret in secrets if secret.encode() in everything] == []
     assert job.run(*first, "++ar.options.eos_token=other").code == 2
+
+
+@pytest.mark.parametrize(
+    ("query", "hidden"),
+    [
+        ("key=red.png&policy=strict&st=3&page_token=2", ""),
+        ("id=7&Expires=1&Signature=abc", "Expires Signature"),
+        ("key=AIzaSyabc&access_token=abc", "key access_token"),
+        ("sp=r&se=2027&sig=abc", "se sig"),
+    ],
+)
+def test_only_a_urls_credentials_are_taken_for_secrets(query, hidden):
+    redacted = parse_qsl(redact_urls(f"https://example.org/get?{query}").partition("?")[2])
+    assert [name for name, value in redacted if value == "REDACTED"] == hidden.split()
 
 
 @pytest.mark.parametrize("place", ["ftp://host/run", "hdfs://name/run", "s4://bucket"])
