@@ -9,6 +9,7 @@ from jobs.store import open_store, parts, progress_of
 from jobs.store.base import unique_name
 from jobs.store.chunks import Grid, plan_tiers
 from jobs.store.claims import Claim, listed_claims
+from jobs.store.log import Log
 from jobs.store.run import DamagedPart, RunReplaced
 from tests.store.support import batch, join, new_run, texts
 
@@ -71,6 +72,19 @@ def test_a_death_counts_against_what_its_holder_was_doing(run, holders, deaths, 
                 claim.note(step, (1, 0) if step == "trial" else None)
     heir = take(run)
     assert (heir.deaths, heir.solo_deaths[1, 0]) == (deaths, solo_deaths)
+
+
+def test_a_number_that_is_free_again_after_a_publication_claims_nothing(run, monkeypatch):
+    create = Log.create
+
+    def overtaken(*arguments):
+        monkeypatch.setattr(Log, "create", create)
+        take(run).publish(batch(0, 1, text="first"))
+        return create(*arguments)
+
+    monkeypatch.setattr(Log, "create", overtaken)
+    assert take(run) is None
+    assert run.logged_chunks() == []
 
 
 def test_a_late_worker_cannot_change_a_published_row(run):
