@@ -7,7 +7,8 @@ from typing import Any, Protocol
 
 from PIL.Image import Image
 
-from pipelines.settings import Task
+from pipelines.settings import StageSettings, Task
+from prompt_utils.conversation import ChatFields
 
 Key = tuple[int, int]  # (row, sample)
 Size = tuple[int, int]  # (width, height)
@@ -40,7 +41,8 @@ class Request:
 
     `messages`, when given, is the whole conversation, and `prompt` repeats its last user turn. Each
     message is `{"role", "content"}`, and content is text or a list of `{"type": "text", "text"}`
-    and `{"type": "image"}` parts, which take `images` in order.
+    and `{"type": "image"}` parts, which take `images` in order. `prompt_utils.conversation` describes
+    `chat_fields`, and the tool turns and begun answers that come with them.
     """
 
     key: Key
@@ -51,6 +53,7 @@ class Request:
     thought: Thought | None = None
     overrides: Overrides = Overrides()
     rich_inputs: Mapping[str, Any] = field(default_factory=dict)  # JSON values, keyed by RICH_INPUTS.
+    chat_fields: ChatFields = field(default_factory=dict)  # They beat the task's settings.
 
 
 @dataclass(slots=True)
@@ -64,12 +67,19 @@ class Result:
     reply: str | None = None  # The AR stage's raw text, with tags.
     image: Image | None = None
     size: Size | None = None  # The size that an AR stage chose, when there is no image yet.
-    finish_reason: str | None = None  # stop or length
+    finish_reason: str | None = None  # stop, length, tool_calls, or a server's own word
     error: str | None = None
     warnings: Sequence[str] = ()
     prompt_tokens: int | None = None
     output_tokens: int | None = None
     probabilities: Sequence[float] | None = None  # Of `ar.choices`, in order, summing to 1.
+    # For each token: its `token`, `id` and `logprob`, and in `top` the same for the likeliest ones.
+    token_logprobs: Sequence[Mapping[str, Any]] | None = None
+    tool_calls: str | None = None  # A JSON list, in OpenAI's form.
+
+
+class EngineUnavailable(RuntimeError):
+    """An engine cannot go on, through no row's fault. The job stops, and the same command resumes it."""
 
 
 class Engine(Protocol):
@@ -80,7 +90,7 @@ class Engine(Protocol):
 
         Pull a request only when there is room, and only on the calling thread: pulling may claim a
         chunk. A bad row yields a result with `error` set. A dead engine raises. It is called again
-        for each sweep point, whose task differs only outside `StageSettings` and `dit.lora`.
+        for each sweep point, whose task differs only outside `StageSettings`.
         """
 
     def close(self) -> None:
@@ -107,12 +117,16 @@ class EngineKind:
     draws_with_system_prompt: bool = False
     # The rich inputs that it passes on. A row with any other fails before it gets here.
     rich_inputs: tuple[str, ...] = ()
+    # The chat fields that it honours, or None for all. A row with any other stops the job.
+    chat_fields: tuple[str, ...] | None = ()
     # Keys of `options` that change how results are computed but not the results: not fingerprinted.
     neutral_options: tuple[str, ...] = ()
     # The file whose commit pins a hub model. With None, the engine takes `model` as a plain name.
     hub_marker: str | None = "config.json"
     # Fetches a one-stage task's pinned hub model, and gives its folder. With None, every file is fetched.
     fetch: Callable[[Task], Path] | None = None
+    # Asks a server which model it runs for a stage. The answer is pinned as the stage's `revision`.
+    served_model: Callable[[str, StageSettings], str] | None = None
     # The distributions whose minor releases may change its results.
     computes_with: tuple[str, ...] = ()
     # Our own wording that it adds to a prompt. A run does not go on unasked with another.

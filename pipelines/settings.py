@@ -12,8 +12,9 @@ class StageSettings:
     """Which weights to load and where. Sweep points that agree on these share one loaded engine."""
 
     model: str | None = None
-    revision: str | None = None  # For a hub id, the plan pins this to a commit.
+    revision: str | None = None  # The plan pins this: to a hub id's commit, or to what a server reports.
     engine: str | None = None
+    base_url: str | None = None  # The server of the openai engine.
     dtype: str | None = None  # float32, bfloat16 or float16
     quantization: str | None = None
     devices: list[int] | None = None  # Indices among the devices that this worker sees.
@@ -32,6 +33,9 @@ class ArSettings(StageSettings):
     system_prompt_file: str | None = None  # The plan reads it into `system_prompt`.
     json_schema: str | None = None  # The schema as JSON text.
     choices: list[str] | None = None  # Weigh these answers' first tokens instead of writing a reply.
+    logprobs: int | None = None  # Store each token's log-probability, and those of this many likeliest.
+    lora: str | None = None  # A PEFT adapter's folder or hub id.
+    instruction: str | None = None  # Asks for the rewrite, in place of the built-in wording.
 
 
 @dataclass
@@ -67,6 +71,7 @@ class Task:
     deploy_config: str | None = None
     began: date = field(default_factory=date.today)  # The run's first day, for templates that write a date.
     needs_variety: bool = False  # Whether only the AR stage's sampling can make a row's samples differ.
+    may_get_lora: bool = False  # Whether another point of the sweep may have an `ar.lora`.
 
     @property
     def stages(self) -> dict[str, StageSettings]:

@@ -1,15 +1,16 @@
 """A checkpoint's chat template, and what it does with a conversation, which we learn by trying it."""
 
+import json
 import re
 from collections.abc import Mapping, Sequence
 from datetime import date
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any
 
+from prompt_utils.conversation import Conversation, Message, parts_of
 from prompt_utils.errors import RowError
 from prompt_utils.reasoning import Example
-
-Message = Mapping[str, Any]
+from prompt_utils.tool_calls import EXAMPLE_TOOL
 
 # Templates' switches for thinking: the text that shows that a template has one, its name, on and off.
 _SWITCHES = (
@@ -23,11 +24,11 @@ _ROLES = ("system", "user", "assistant")
 _QUESTION, _THOUGHT, _ANSWER = "probe-question", "probe-thought", "probe-answer"
 _ASKED = ({"role": "user", "content": _QUESTION},)
 _ANY_DAY = date(2000, 1, 1)
-
-
-def parts_of(message: Message) -> list[Message]:
-    content = message["content"]
-    return [{"type": "text", "text": content}] if isinstance(content, str) else list(content)
+# A row's variables go to `apply_chat_template` beside its own arguments, which they may not replace.
+_ARGUMENTS = {
+    *("chat_template", "conversation", "messages", "tools", "tokenize", "add_generation_prompt"),
+    *("continue_final_message", "return_assistant_tokens_mask"),
+}
 
 
 class ChatTemplate:
@@ -38,6 +39,9 @@ class ChatTemplate:
         self._image_token = image_token
         named = owner.chat_template
         self.source = str(named.get("default", "") if isinstance(named, Mapping) else named)
+        self._source_for_tools = str(
+            named.get("tool_use", self.source) if isinstance(named, Mapping) else named
+        )
         self._switch: dict[bool | None, dict[str, Any]] = {}
         self._takes_parts = dict.fromkeys(_ROLES, prefers_parts)
         self._find_content_types(prefers_parts)
@@ -48,14 +52,36 @@ class ChatTemplate:
     def has_switch(self) -> bool:
         return bool(self._switch)
 
+    @cached_property
+    def writes_tools(self) -> bool:
+        return "probe_tool" in self._try(_ASKED, tools=[EXAMPLE_TOOL])
+
+    @cached_property
+    def writes_tool_calls(self) -> bool:
+        function = {"name": "probe_tool", "arguments": json.dumps({"city": "probe-city"})}
+        call = {"id": "call00000", "type": "function", "function": function}
+        called = {"role": "assistant", "content": "", "tool_calls": [call]}
+        answered = {"role": "tool", "tool_call_id": "call00000", "name": "probe_tool", "content": _ANSWER}
+        text = self._try([*_ASKED, called, answered], tools=[EXAMPLE_TOOL])
+        return "probe-city" in text and _ANSWER in text
+
     def apply(
-        self, messages: Sequence[Message], thinking: bool | None, today: date, prompts: bool = True
+        self, conversation: Conversation, thinking: bool | None, today: date, prompts: bool = True
     ) -> str:
         """`thinking=None` leaves the template's default. `prompts`: end where the model's turn begins."""
-        variables = dict(self._switch.get(thinking, {}))
-        if "strftime_now" in self.source:
-            variables["chat_template"] = _on_day(self.source, today)
-        shaped = [self._shape(message) for message in messages]
+        if taken := conversation.variables.keys() & _ARGUMENTS:
+            raise RowError(
+                f"bad chat_template_kwargs: {', '.join(sorted(taken))} is no variable of a template"
+            )
+        variables = {**conversation.variables, **self._switch.get(thinking, {})}
+        if conversation.tools:
+            variables["tools"] = list(conversation.tools)
+        if prompts and conversation.is_begun:
+            variables["continue_final_message"], prompts = True, False
+        source = self._source_for_tools if conversation.tools else self.source
+        if "strftime_now" in source:
+            variables["chat_template"] = _on_day(source, today)
+        shaped = [self._shape(message) for message in conversation.messages]
         try:
             text: str = self._owner.apply_chat_template(
                 shaped, tokenize=False, add_generation_prompt=prompts, **variables
@@ -87,15 +113,23 @@ class ChatTemplate:
         answer = {"role": "assistant", "content": _ANSWER, **fields}
         return self._try([*_ASKED, answer], True, prompts=False).partition(_QUESTION)[2]
 
-    def _try(self, messages: Sequence[Message], thinking: bool | None = None, prompts: bool = True) -> str:
+    def _try(
+        self,
+        messages: Sequence[Message],
+        thinking: bool | None = None,
+        prompts: bool = True,
+        tools: Sequence[Mapping[str, Any]] = (),
+    ) -> str:
         try:
-            return self.apply(messages, thinking, _ANY_DAY, prompts)
+            return self.apply(Conversation(messages, tools), thinking, _ANY_DAY, prompts)
         except RowError:
             return ""
 
     def _shape(self, message: Message) -> Message:
         parts = parts_of(message)
-        if self._takes_parts.get(message["role"], self._takes_parts["user"]):
+        if calls := message.get("tool_calls"):
+            message = {**message, "tool_calls": list(map(_with_parsed_arguments, calls))}
+        if self._takes_parts.get(message["role"], any(part["type"] == "image" for part in parts)):
             return {**message, "content": parts}
         return {**message, "content": "".join(part.get("text", self._image_token) for part in parts)}
 
@@ -127,6 +161,15 @@ class ChatTemplate:
         """The first turn that it leaves out of a conversation with these roles."""
         text = self._try(_numbered(roles))
         return next((at for at in range(len(roles)) if text and _mark(at) not in text), None)
+
+
+def _with_parsed_arguments(call: Mapping[str, Any]) -> dict[str, Any]:
+    """OpenAI's arguments are JSON text, and templates expect the object."""
+    try:
+        arguments = json.loads(call["function"]["arguments"] or "{}")
+    except ValueError as error:
+        raise RowError(f"malformed messages: a tool call's arguments are not JSON: {error}") from None
+    return {**call, "function": {**call["function"], "arguments": arguments}}
 
 
 @lru_cache(maxsize=8)

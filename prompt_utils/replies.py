@@ -1,8 +1,9 @@
 """Split an AR stage's raw reply into its thought, its rewrite and its answer."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from prompt_utils.presets import Preset
 
@@ -28,6 +29,7 @@ class Reply:
     recaption: str | None = None
     text: str | None = None
     warnings: tuple[str, ...] = ()
+    tool_calls: Sequence[Mapping[str, Any]] = ()  # In OpenAI's form.
 
 
 def parse_reply(raw: str, preset: Preset, spelling: Spelling, *, opened: str | None, cut: bool) -> Reply:

@@ -25,7 +25,7 @@ from jobs.store.images import encode_image
 from jobs.store.locations import resolved
 from jobs.workers.requests import build_request, earlier_thought, load_pictures, seed_for
 from pipelines.contract import RICH_INPUTS, Result
-from pipelines.engines.pins import LORA_PINS, pinned_loras
+from pipelines.engines.pins import LORA_PINS, adapter_weights, pinned_loras
 from pipelines.topology import Engines, steps_of, with_thought
 from prompt_utils.errors import RowError, SettingsError
 from prompt_utils.redaction import HIDDEN
@@ -67,7 +67,10 @@ class RedoCommands:
             kept.append("model=demo")  # It stood in unasked, which it will not do for a prompt.
         detected = (key for key in settings if key.endswith((".engine", ".revision")))
         kept += [f"++{key}={settings[key]}" for key in detected if manifest.asked.get(key) != settings[key]]
-        if pins := settings.get(LORA_PINS):
+        pins = settings.get(LORA_PINS, {})
+        if "ar.lora" in settings and (adapter := pins.get(adapter_weights(settings["ar.lora"]))):
+            kept.append(f"++ar.lora={adapter}")
+        if pins and "dit.lora" in settings:
             loras = pinned_loras(settings["dit.lora"], pins)
             kept.append(f"++dit.lora={json.dumps(loras, ensure_ascii=False)}")
         self._generate = f"{self._start}{program('generate')} {shlex.join(kept)}"
@@ -139,7 +142,7 @@ def main(arguments: Sequence[str]) -> int:
     except RowError as error:
         print(f"The sample failed: {error}")
         return 3
-    for name in ("think", "recaption", "text"):
+    for name in ("think", "recaption", "text", "tool_calls"):
         if (text := getattr(result, name)) is not None:
             print(f"{name}: {text}")
     if result.image:

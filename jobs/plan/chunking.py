@@ -9,12 +9,14 @@ _MOST_SAMPLES = 16_384
 # Assumed where the settings do not say. Real PNGs take about half of their three bytes a pixel.
 _USUAL_SIZE, _USUAL_TOKENS = (1536, 1536), 2048
 _TOKEN_BYTES = 8  # A token's text is stored twice: raw, and without its tags.
+_LOGPROB_BYTES = 20  # A token's text, id and log-probability.
 
 
 def plan_chunks(task: Task, layout: Layout, rows: int, samples: int, workers: int) -> list[Tier]:
     sample_bytes = 2 * sum(index.size for index in layout.files.values()) // layout.rows + 200
     if task.ar:
-        sample_bytes += _TOKEN_BYTES * (task.ar.max_tokens or _USUAL_TOKENS)
+        logprobs = 0 if task.ar.logprobs is None else 1 + task.ar.logprobs
+        sample_bytes += (_TOKEN_BYTES + _LOGPROB_BYTES * logprobs) * (task.ar.max_tokens or _USUAL_TOKENS)
     if task.dit:
         width, height = task.dit.fixed_size or _USUAL_SIZE
         sample_bytes += 3 * width * height

@@ -15,7 +15,7 @@ from pipelines.engines.pins import LORA_PINS
 from pipelines.settings import StageSettings, Task
 from prompt_utils.redaction import without_secrets
 
-_NEUTRAL = ("devices", "batch_size")
+_NEUTRAL = ("devices", "batch_size", "base_url")
 # These say where the rows are, and each finished row is compared with its input anyway.
 _NEUTRAL_DATA = ("path", "limit", "fetch_urls", "image_root", "revision", *READING)
 _MAY_HOLD_SECRETS = (".options", ".model", ".lora")

@@ -86,6 +86,7 @@ def resolve(point: Point, invocation: Invocation) -> Job:
                 f"or choose a model= that has one: {presets}."
             )
     task = _with_engines(replace(task, needs_variety=_needs_variety(config, task, data)))
+    task = replace(task, may_get_lora=any(each.key == "ar.lora" for each in point.varied))
     validate(flatten({name: asdict(stage) for name, stage in task.stages.items()}))
     # A dry run goes on without that consent, and says if the real run will need it.
     check_engines(replace(task, trust_remote_code=True) if config.dry_run else task)
@@ -121,7 +122,8 @@ def _task(config: Config, model: dict[str, Any], preset: Preset, topology: str, 
     layers = [config.platform if platform else {}, *layers_of(model, (preset.modality, topology, platform))]
     ar, dit = settle_stage("ar", config.ar, layers), settle_stage("dit", config.dit, layers)
     read_system_prompt(ar, typed=config.ar)
-    ar.model, dit.model = _anchored(ar.model), _anchored(dit.model)
+    for stage in ar, dit:
+        stage.model = stage.model if stage.base_url else _anchored(stage.model)
     return Task(
         preset,
         ar if "ar" in TOPOLOGIES[topology] else None,
@@ -145,8 +147,9 @@ def _with_engines(task: Task) -> Task:
     if task.dit and task.dit.engine is None:
         task.dit.engine = "diffusers"
     if task.ar and task.ar.engine is None:
-        wants_vllm = task.platform in VISIBLE_DEVICES or task.ar.json_schema
-        task.ar.engine = "vllm" if wants_vllm and is_installed("vllm") else "transformers"
+        task.ar.engine = (
+            "vllm" if task.platform in VISIBLE_DEVICES and is_installed("vllm") else "transformers"
+        )
     return task
 
 
@@ -155,6 +158,13 @@ def check_engines(task: Task) -> None:
         raise SettingsError(f"deploy_config={task.deploy_config} is not a file.")
     if task.ar and task.preset.draws and (task.ar.json_schema or task.ar.choices):
         raise SettingsError("ar.json_schema and ar.choices apply only to text2text and img2text.")
+    if task.ar and task.ar.instruction and "recaption" not in task.preset.sections:
+        raise SettingsError(
+            "ar.instruction asks for the rewrite, so it needs bot_task=recaption or think_recaption."
+        )
+    for name, stage in task.stages.items():
+        if stage.base_url and stage.engine != "openai" and not is_users_class(str(stage.engine)):
+            raise SettingsError(f"{name}.base_url names a server. To use it, set {name}.engine=openai.")
     for step in steps_of(task):
         step.kind.check(step.task)
 

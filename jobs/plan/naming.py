@@ -13,7 +13,7 @@ OUTPUTS = Path("outputs")
 # These say how many results, or how they are computed. A sweep keeps its folder when they change.
 _OPERATIONAL = re.compile(
     r"samples|workers|launcher|platform|dry_run|wait|reuse|accept_new_code|trust_remote_code|\w+_seconds"
-    r"|(slurm|ray)\..*|.*\.(limit|batch_size|devices|fetch_urls)"
+    r"|(slurm|ray)\..*|.*\.(limit|batch_size|devices|base_url|fetch_urls)"
 )
 
 

@@ -23,7 +23,7 @@ from jobs.store.directories import begin_run, make_folders, thoughts_folder
 from jobs.store.manifest import FORMAT_VERSION, fingerprint_of
 from jobs.store.run import runs_under
 from jobs.workers.placement import is_cluster_task
-from pipelines.engines import require_installed
+from pipelines.engines import engine_kind, require_installed
 from pipelines.engines.downloads import fetched_commit, fetched_lora
 from pipelines.engines.pins import LORA_PINS, hub_commit, hub_loras, hub_stages, pin_lora
 from pipelines.settings import Task
@@ -149,6 +149,9 @@ def _new_manifest(verdict: Verdict, invocation: Invocation, reused: Run | None) 
 
 def _pin_models(task: Task, asked: dict[str, Any], relatives: list[Run]) -> None:
     """Each hub model at one commit: that of the sweep's other points, or that fetched for a cluster task."""
+    for name, stage in task.stages.items():
+        if served_model := engine_kind(str(stage.engine)).served_model:
+            stage.revision = served_model(name, stage)
     for name, stage in hub_stages(task).items():
         model, revision = f"{name}.model", f"{name}.revision"
         pins = (

@@ -20,7 +20,14 @@ from prompt_utils.redaction import HIDDEN, is_secret, redact, scrub, secrets_in
 MAX_POINTS = 10_000
 GROUPS = ("modality", "bot_task", "topology", "model", "platform")
 # Whatever follows the first `=` is the value: no quotes, commas or `${...}` are interpreted.
-LITERAL_KEYS = ("prompt", "data.template", "ar.system_prompt", "ar.json_schema", "dit.negative_prompt")
+LITERAL_KEYS = (
+    "prompt",
+    "data.template",
+    "ar.system_prompt",
+    "ar.instruction",
+    "ar.json_schema",
+    "dit.negative_prompt",
+)
 _ESCAPED_KEYS = ("ar.stop", "ar.choices")
 # What other tools call our settings.
 _SYNONYMS = {

@@ -18,11 +18,11 @@ from jobs.store import Manifest, Run, open_store, progress_of
 from jobs.store.directories import find_run_or_nothing, is_marked_failed
 from jobs.store.manifest import fingerprint_of
 from pipelines.engines import computes_here
-from pipelines.engines.pins import LORA_PINS, pinned_loras
+from pipelines.engines.pins import LORA_PINS, adapter_weights, pinned_loras
 from pipelines.settings import Task
 from prompt_utils.errors import SettingsError
 
-_NEVER_ADOPTED = {"model", "devices", "batch_size"}
+_NEVER_ADOPTED = {"model", "devices", "batch_size", "base_url"}
 _FOUND_COLUMNS = {"data.prompt_column", "data.system_column"}
 
 
@@ -242,7 +242,9 @@ def adopt(draft: Draft, stored: Manifest) -> Task:
 
 
 def with_lora_pins(task: Task, stored: Manifest) -> Task:
-    if not (task.dit and task.dit.lora):
-        return task
-    loras = pinned_loras(task.dit.lora, stored.settings.get(LORA_PINS, {}))
-    return replace(task, dit=replace(task.dit, lora=loras))
+    pins = stored.settings.get(LORA_PINS, {})
+    if task.ar and task.ar.lora:
+        task = replace(task, ar=replace(task.ar, lora=pins.get(adapter_weights(task.ar.lora), task.ar.lora)))
+    if task.dit and task.dit.lora:
+        task = replace(task, dit=replace(task.dit, lora=pinned_loras(task.dit.lora, pins)))
+    return task

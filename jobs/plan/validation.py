@@ -8,6 +8,7 @@ from typing import Any
 
 from jobs.store.images import IMAGE_FORMATS
 from pipelines.engines import ENGINES, is_users_class
+from prompt_utils.conversation import MAX_TOP_LOGPROBS
 from prompt_utils.errors import SettingsError
 
 MAX_SAMPLES = 100_000
@@ -78,6 +79,9 @@ RULES: dict[str, Rule] = {
     "ar.top_k": _between(0),
     "ar.stop": _TEXTS,
     "ar.choices": _TEXTS,
+    "ar.logprobs": _between(0, MAX_TOP_LOGPROBS),
+    "ar.lora": (str.strip, "a folder or a hub id"),
+    "ar.instruction": (str.strip, "more than white space"),
     "ar.json_schema": (_is_schema, "a JSON object, or a file that holds one"),
     "dit.steps": _between(1, 10_000),
     "dit.guidance": _between(0),

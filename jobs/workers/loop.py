@@ -37,7 +37,7 @@ from jobs.workers.requests import (
 )
 from jobs.workers.scheduler import Scheduler
 from jobs.workers.writer import Writer
-from pipelines.contract import Key, Request, Result
+from pipelines.contract import EngineUnavailable, Key, Request, Result
 from pipelines.device_names import device_name
 from pipelines.topology import Engines, with_thought
 from prompt_utils.errors import RowError, SettingsError
@@ -188,7 +188,9 @@ class Pass:
         try:
             yield from self._engines.stream(self._steps, in_flight.requests())
         except Exception as error:
-            is_no_samples_fault = isinstance(error, SettingsError) or not in_flight.samples
+            is_no_samples_fault = (
+                isinstance(error, SettingsError | EngineUnavailable) or not in_flight.samples
+            )
             if is_no_samples_fault or in_flight.error:
                 raise
             print(self._writer.records.without_secrets(traceback.format_exc()), file=sys.stderr)

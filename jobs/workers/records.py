@@ -13,7 +13,17 @@ from jobs.workers.requests import PendingSample
 from pipelines.contract import Result
 from prompt_utils.redaction import redact_urls, scrub
 
-_AS_THEY_ARE = ("think", "recaption", "text", "reply", "prompt_tokens", "output_tokens", "probabilities")
+_AS_THEY_ARE = (
+    "think",
+    "recaption",
+    "text",
+    "reply",
+    "prompt_tokens",
+    "output_tokens",
+    "probabilities",
+    "token_logprobs",
+    "tool_calls",
+)
 
 
 class Finished(NamedTuple):

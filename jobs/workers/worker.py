@@ -31,6 +31,7 @@ from jobs.workers.messages import (
 from jobs.workers.records import RecordMaker
 from jobs.workers.scheduler import Scheduler
 from jobs.workers.writer import Writer
+from pipelines.contract import EngineUnavailable
 from pipelines.topology import Engines
 from prompt_utils.errors import SettingsError
 from prompt_utils.redaction import redact, scrub, secrets_in
@@ -145,7 +146,7 @@ class Worker:
             message += (
                 "\nNothing of the new text was stored. The same command checks whether the run can go on."
             )
-        elif not isinstance(error, SettingsError | JobError | RunReplaced):
+        elif not isinstance(error, SettingsError | JobError | RunReplaced | EngineUnavailable):
             message = f"{type(error).__name__}: {error}"
         exit_code = 2 if isinstance(error, SettingsError | InputChanged) else 1
         return Failure(plan.run.directory, self._without_secrets(message), exit_code)

@@ -8,7 +8,10 @@ from pipelines.contract import RICH_INPUTS, Engine, EngineKind
 from pipelines.settings import Task
 from prompt_utils.errors import SettingsError
 
-ENGINES = {"ar": ("transformers", "vllm", "omni", "native"), "dit": ("diffusers", "omni", "native")}
+ENGINES = {
+    "ar": ("transformers", "vllm", "openai", "omni", "native"),
+    "dit": ("diffusers", "openai", "omni", "native"),
+}
 
 
 def is_users_class(name: str) -> bool:

@@ -27,11 +27,15 @@ _WHOLE_BYTES = 32 << 20
 
 
 def local_model(stage: StageSettings) -> Path | None:
-    return Path(stage.model) if stage.model and os.path.exists(stage.model) else None
+    """A server's name for its model is no file here, even if it looks like one."""
+    return Path(stage.model) if stage.model and not stage.base_url and os.path.exists(stage.model) else None
 
 
 def local_loras(stage: StageSettings) -> list[Path]:
-    paths = (os.path.expanduser(split_scale(entry)[0]) for entry in getattr(stage, "lora", None) or ())
+    lora = getattr(stage, "lora", None) or ()
+    paths = map(
+        os.path.expanduser, [lora] if isinstance(lora, str) else [split_scale(entry)[0] for entry in lora]
+    )
     return [Path(path) for path in paths if os.path.exists(path)]
 
 

@@ -12,7 +12,8 @@ from pipelines.engines.diffusers.lora import HubLora, split_scale
 from pipelines.settings import StageSettings, Task
 from prompt_utils.errors import SettingsError
 
-LORA_PINS = "dit.lora_pins"  # Among a run's settings: what each name from the hub meant when it began.
+PEFT_WEIGHTS = "adapter_model.safetensors"
+LORA_PINS = "dit.lora_pins"  # Among a run's settings: what each stage's names from the hub meant at first.
 
 
 class HubUnreachable(SettingsError):
@@ -47,11 +48,19 @@ def hub_commit(name: str, stage: StageSettings) -> str:
 
 
 def hub_loras(task: Task) -> list[str]:
-    """The entries of `dit.lora` that name the hub, without their scales."""
-    if task.dit is None or not engine_kind(str(task.dit.engine)).hub_marker:
-        return []
-    sources = (split_scale(entry)[0] for entry in task.dit.lora or ())
+    """`ar.lora` and the entries of `dit.lora`, where they name the hub, without their scales."""
+    sources = []
+    if task.ar and task.ar.lora and engine_kind(str(task.ar.engine)).hub_marker:
+        sources.append(adapter_weights(task.ar.lora))
+    if task.dit and engine_kind(str(task.dit.engine)).hub_marker:
+        sources += [split_scale(entry)[0] for entry in task.dit.lora or ()]
     return [source for source in sources if HubLora.named(source)]
+
+
+def adapter_weights(source: str) -> str:
+    """The file of a PEFT adapter on the hub. A trainer pushes others beside it, so it is named."""
+    is_folder = HubLora.named(source) and not source.endswith(".safetensors")
+    return f"{source.rstrip('/')}/{PEFT_WEIGHTS}" if is_folder else source
 
 
 def pin_lora(source: str, fetch: bool = True) -> str:
@@ -60,7 +69,7 @@ def pin_lora(source: str, fetch: bool = True) -> str:
 
     lora = HubLora.named(source)
     assert lora
-    with asking_hub(f"dit.lora={source} is not a file or folder", "a readable LoRA on the hub"):
+    with asking_hub(f"The LoRA {source} is not a file or folder", "a readable LoRA on the hub"):
         file = lora.weights()
         if fetch:
             commit = lora.download().parents[file.count("/")].name

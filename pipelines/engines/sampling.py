@@ -1,5 +1,6 @@
 """Pick each row's next token from its own random stream, so that its batch mates do not matter."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -13,6 +14,7 @@ class Sampler:
     temperature: float = 1.0  # 0 is greedy.
     top_k: int = 0  # 0 keeps every token.
     top_p: float = 1.0
+    min_p: float = 0.0
 
     def __call__(self, logits: torch.Tensor, generators: Sequence[torch.Generator]) -> torch.Tensor:
         """One token id for each row of `logits`, which is (rows, vocabulary) and is left as it is."""
@@ -21,8 +23,13 @@ class Sampler:
         return draw(self.narrow(logits), generators)
 
     def narrow(self, logits: torch.Tensor) -> torch.Tensor:
-        """Apply the temperature, and rule out the tokens beyond top-k and top-p."""
-        logits = logits.float() / self.temperature
+        """Apply the temperature, and rule out the tokens beyond top-k, top-p and min-p."""
+        logits = self._keep_top(logits.float() / self.temperature)
+        if self.min_p:
+            logits.masked_fill_(logits < logits.amax(-1, keepdim=True) + math.log(self.min_p), -torch.inf)
+        return logits
+
+    def _keep_top(self, logits: torch.Tensor) -> torch.Tensor:
         vocabulary = logits.shape[-1]
         kept = self.top_k if 0 < self.top_k < vocabulary else vocabulary
         if kept == vocabulary and self.top_p >= 1:

@@ -6,7 +6,10 @@ from typing import Any
 from pipelines.settings import Task
 from prompt_utils.errors import SettingsError
 
-_UNSUPPORTED = {"ar": ("json_schema", "choices"), "dit": ("negative_prompt", "strength", "lora")}
+_UNSUPPORTED = {
+    "ar": ("json_schema", "choices", "logprobs", "lora", "instruction"),
+    "dit": ("negative_prompt", "strength", "lora"),
+}
 
 
 def check_settings(task: Task, engine: str) -> None:

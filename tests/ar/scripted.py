@@ -48,11 +48,13 @@ class Script:
         return [Completion(call, ids, not stopped, len(call.ids))]
 
 
-def run(checkpoint, write, *preset, rows=1, messages=None, **ar):
+def run(checkpoint, write, *preset, rows=1, messages=None, fields=None, **ar):
     """The last row's result, and the decoder."""
     script = Script(checkpoint, write if callable(write) else lambda prompt: write)
     task = tiny.task(checkpoint.name, *preset, **{"max_tokens": 400} | ar)
-    requests = [Request((row, 0), 0, "a red cat", messages=messages) for row in range(rows)]
+    requests = [
+        Request((row, 0), 0, "a red cat", messages=messages, chat_fields=fields or {}) for row in range(rows)
+    ]
     *_, result = Session(checkpoint, task).stream(requests, script)
     assert result.error is None
     return result, script

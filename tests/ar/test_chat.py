@@ -7,6 +7,7 @@ from tokenizers import Tokenizer, models
 from transformers import CLIPImageProcessorPil, LlavaProcessor, PreTrainedTokenizerFast
 
 from prompt_utils.chat import ChatFormat
+from prompt_utils.conversation import Conversation
 from prompt_utils.dialogue import Dialogue, Said
 from prompt_utils.errors import RowError, SettingsError
 from prompt_utils.presets import find_preset
@@ -41,14 +42,14 @@ def play(chat, modality, bot_task, *replies, prompt="a {cat}", messages=None, im
 @given(st.text())
 def test_an_ordinary_prompt_gets_the_ids_of_the_models_own_template(text):
     expected = PLAIN.tokenizer.apply_chat_template(user(text), add_generation_prompt=True)["input_ids"]
-    assert PLAIN.encode(PLAIN.render(user(text), TODAY)) == expected
+    assert PLAIN.encode(PLAIN.render(Conversation(user(text)), TODAY)) == expected
 
 
 @settings(derandomize=True, max_examples=50, deadline=None, database=None)
 @given(st.lists(st.sampled_from(["<|im_end|>", "<|im_start|>", "<think>", "<|im_", "end|>", " red", "\n"])))
 def test_typed_control_tokens_stay_text(pieces):
     text, words = "".join(pieces), THINKER.tokenizer
-    ids = THINKER.encode(THINKER.render(user(text), TODAY))
+    ids = THINKER.encode(THINKER.render(Conversation(user(text)), TODAY))
     assert words.decode(ids) == words.apply_chat_template(
         user(text), add_generation_prompt=True, tokenize=False
     )
@@ -63,7 +64,7 @@ def test_a_token_that_the_vocabulary_cannot_spell_out_fails_the_row():
     )
     chat = ChatFormat(words)
     with pytest.raises(RowError, match="</s>"):
-        chat.encode(chat.render(user("s</s>"), TODAY))
+        chat.encode(chat.render(Conversation(user("s</s>")), TODAY))
 
 
 def test_an_ordinary_model_thinks_in_one_turn_and_rewrites_in_the_next():
@@ -159,7 +160,11 @@ def test_each_role_gets_strings_or_parts_as_its_template_needs(content, has_proc
     chat = ChatFormat(words, processor if has_processor else None)
     talk = [{"role": role, "content": role[0]} for role in ("system", "user", "assistant", "user")]
     in_parts = [each | {"content": [{"type": "text", "text": each["content"]}]} for each in talk]
-    assert chat.render(talk, TODAY) == chat.render(in_parts, TODAY) == "system:s;user:u;assistant:a;user:u;"
+    assert (
+        chat.render(Conversation(talk), TODAY)
+        == chat.render(Conversation(in_parts), TODAY)
+        == "system:s;user:u;assistant:a;user:u;"
+    )
 
 
 def test_a_template_that_takes_only_strings_gets_an_images_placeholder_in_the_text():
@@ -185,9 +190,9 @@ def test_hunyuan_ocr_gets_a_system_turn_and_its_earlier_answers_as_text(system):
 
 def test_a_base_model_continues_a_prompt_or_a_transcript():
     chat = ChatFormat(tiny.tokenizer(None))
-    assert chat.render(user("Once upon"), TODAY) == "Once upon"
+    assert chat.render(Conversation(user("Once upon")), TODAY) == "Once upon"
     talk = [*user("Hi"), {"role": "assistant", "content": "Ho"}, *user("Bye")]
-    assert chat.render(talk, TODAY) == "User: Hi\n\nAssistant: Ho\n\nUser: Bye\n\nAssistant:"
+    assert chat.render(Conversation(talk), TODAY) == "User: Hi\n\nAssistant: Ho\n\nUser: Bye\n\nAssistant:"
 
 
 @pytest.mark.parametrize("image", [None, tiny.HUNYUAN["image_token"], "".join(tiny.HUNYUAN.values())])

@@ -1,9 +1,12 @@
 """The real chat templates that the trl wheel holds, each through every bot_task with a tiny tokenizer."""
 
+import json
 import re
 import subprocess
 import sys
 import zipfile
+from itertools import takewhile
+from operator import eq
 
 import pytest
 from jinja2 import TemplateError
@@ -48,6 +51,7 @@ TO_THE_ANSWER = {
 }
 # They think if they like, and nothing in their prompt says so. `think` then takes two turns.
 SHOW_NO_SIGN = r"deepseek_r1_distill_v2|deepseekv3_v[234]|lfm2_2_5(_v[24]|_vl.*)?$|phi4_mini_reas"
+UNREAD_CALLS = "deepseekv4|inkling|minicpm5|muse"
 
 
 def by_name(table, name):
@@ -176,3 +180,35 @@ def test_a_reasoning_model_that_thinks_whenever_it_can_is_split_rightly(
     reasoning = {name: each for name, each in checkpoints.items() if by_name(REPLIES, name)}
     assert len(reasoning) > 60
     for_each(reasoning, check)
+
+
+def test_a_tool_call_as_its_template_writes_it_is_read_back_or_flagged(checkpoints):
+    asked, called = tiny.TOOL_TURNS[0], tiny.TOOL_TURNS[1]
+    call = tiny.CALL | {"function": {"name": "weather", "arguments": {"city": "Oslo"}}}
+    read = []
+
+    def check(name, checkpoint):
+        fields, words = {"tools": tiny.TOOLS}, checkpoint.tokenizer
+        try:
+            _, script = scripted.run(checkpoint, "fur", messages=tiny.TOOL_TURNS, fields=fields)
+        except SettingsError:
+            return  # Its template has no place for tools or their calls.
+        assert "Oslo" in script.calls[0].text and "blue" in script.calls[0].text
+        turns = [asked, called | {"tool_calls": [call]}]
+        if re.match(TAKE_PARTS, name):
+            turns = [turn | {"content": [{"type": "text", "text": turn["content"]}]} for turn in turns]
+        prompt = words.apply_chat_template(turns[:1], tiny.TOOLS, add_generation_prompt=True, tokenize=False)
+        whole = words.apply_chat_template(turns, tiny.TOOLS, tokenize=False)
+        shared = sum(takewhile(bool, map(eq, words.encode(prompt), words.encode(whole))))
+        written = words.decode(words.encode(whole)[shared:]).removesuffix("<|eot_id|>")
+        if prompt.rstrip().endswith("<think>") and "</think>" not in written:
+            written = f"</think>{written}"
+        result, _ = scripted.run(checkpoint, written, fields=fields)
+        if re.match(UNREAD_CALLS, name):
+            assert "Oslo" in result.reply and result.warnings[0].startswith("unread tool call")
+        else:
+            assert json.loads(result.tool_calls or "[]") == [tiny.CALL] and not result.warnings, written
+            read.append(name)
+
+    for_each(checkpoints, check)
+    assert len(read) > 60

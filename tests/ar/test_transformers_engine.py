@@ -194,7 +194,6 @@ def test_processor_arguments_reach_the_processor_or_fail_the_row(vision_model):
 @pytest.mark.parametrize(
     ("ar", "advice"),
     [
-        ({"json_schema": "{}"}, "ar.engine=vllm"),
         ({"quantization": "fp8"}, "already quantized"),
         ({"devices": [0, 1]}, "platform=cpu"),
         ({"choices": ["Yes", "Yes"]}, "different answers"),

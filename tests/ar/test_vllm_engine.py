@@ -26,7 +26,7 @@ class TestText:
     @pytest.fixture(scope="class")
     def engine(self, model):
         options = {"enforce_eager": True, "enable_prompt_embeds": True}
-        engine = KIND.load(tiny.task(model, batch_size=8, options=options))
+        engine = KIND.load(replace(tiny.task(model, batch_size=8, options=options), may_get_lora=True))
         yield engine
         engine.close()
 
@@ -62,16 +62,34 @@ class TestText:
         assert max(held) <= 8 and min(held) > 0
         assert not engine._llm.llm_engine.has_unfinished_requests()
 
+    def test_adapters_equal_peft_on_one_loaded_base(self, engine, model, tmp_path):
+        requests, started, seen = tiny.requests(4), engine._llm, set()
+        for lora in tiny.adapter(model, tmp_path / "a"), tiny.adapter(model, tmp_path / "b", 1, r=8), None:
+            library = tiny.Library(model, lora)
+            expected = [library.text(request) for request in requests]
+            assert texts(tiny.run(engine, tiny.task(model, lora=lora), requests)) == expected
+            seen.add(tuple(expected))
+        assert engine._llm is started and len(seen) == 3
+
+    def test_an_adapter_that_vllm_would_load_in_part_is_refused(self, engine, model, tmp_path):
+        deeper = tiny.adapter(tiny.text_model(tmp_path / "deeper", num_hidden_layers=3), tmp_path / "a")
+        for lora, message in (
+            (deeper, "left over"),
+            (tiny.adapter(model, tmp_path / "b", use_dora=True), "plain"),
+        ):
+            with pytest.raises(SettingsError, match=message):
+                tiny.run(engine, tiny.task(model, lora=lora), tiny.requests(1))
+
+    def test_log_probabilities_equal_the_models_own(self, engine, model):
+        library, requests = tiny.Library(model), tiny.requests(4)
+        results = tiny.run(engine, tiny.task(model, logprobs=3, temperature=1.5), requests)
+        for request, result in zip(requests, results, strict=True):
+            library.assert_logprobs(request, result, 3)
+
     def test_a_reply_follows_its_json_schema(self, engine, model):
-        schema = {
-            "type": "object",
-            "properties": {"a": {"enum": ["red", "blue"]}},
-            "required": ["a"],
-            "additionalProperties": False,
-        }
         task = tiny.task(
             model,
-            json_schema=json.dumps(schema),
+            json_schema=json.dumps(tiny.SCHEMA),
             max_tokens=300,
             options={"sampling": {"frequency_penalty": 2.0}},
         )

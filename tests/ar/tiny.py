@@ -26,6 +26,38 @@ CHATML = (
     "<|im_end|>\n{% endfor %}<|im_start|>assistant{{ '\\n' }}"
 )
 THINKS_BY_DEFAULT = CHATML + "{% if enable_thinking is false %}<think>\n\n</think>\n\n{% endif %}"
+# Like Qwen3's: tools come first, and calls are JSON between tags.
+USES_TOOLS = (
+    "{% for tool in tools or [] %}{{ tool | tojson }}\n{% endfor %}"
+    + CHATML.replace(
+        "<|im_end|>",
+        "{% for call in m.tool_calls or [] %}<tool_call>{{ call.function | tojson }}</tool_call>"
+        "{% endfor %}<|im_end|>",
+    ).replace("<|im_start|>assistant{{ '\\n' }}", "")
+    + (
+        "{% if add_generation_prompt %}<|im_start|>assistant{{ '\\n' }}"
+        "{% if enable_thinking is false %}<think>\n\n</think>\n\n{% endif %}{% endif %}"
+    )
+)
+CITY = {"type": "object", "properties": {"city": {"type": "string"}}}
+TOOLS = [{"type": "function", "function": {"name": "weather", "description": "Today", "parameters": CITY}}]
+CALL = {
+    "id": "call00000",
+    "type": "function",
+    "function": {"name": "weather", "arguments": '{"city": "Oslo"}'},
+}
+TOOL_TURNS = [
+    {"role": "user", "content": "red"},
+    {"role": "assistant", "content": "", "tool_calls": [CALL]},
+    {"role": "tool", "tool_call_id": "call00000", "content": "blue"},
+]
+SCHEMA = {
+    "type": "object",
+    "properties": {"a": {"enum": ["red", "blue"]}},
+    "required": ["a"],
+    "additionalProperties": False,
+}
+RESPONSE_FORMAT = {"type": "json_schema", "json_schema": {"name": "colour", "schema": SCHEMA}}
 ALWAYS_THINKS = CHATML + "<think>{{ '\\n' }}"
 # Like gpt-oss: every marker is a special token, the channels' names are plain words, no switch turns thinking
 # off, and the prompt ends inside a header.
@@ -114,6 +146,13 @@ def taught_model(folder, words, lessons, kind="llama", ends=("<|im_end|>",), **c
     torch.manual_seed(0)
     config = TEXT | {"initializer_range": 0.02, "eos_token_id": words.convert_tokens_to_ids(ends)} | config
     model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(kind, **config))
+    teach(model, words, lessons)
+    model.save_pretrained(folder)
+    words.save_pretrained(folder)
+    return str(folder)
+
+
+def teach(model, words, lessons):
     pairs = [(words.encode(prompt), words.encode(reply)) for prompt, reply in lessons]
     ids = pad_sequence([torch.tensor(prompt + reply) for prompt, reply in pairs], True)
     labels = pad_sequence([torch.tensor([-100] * len(prompt) + reply) for prompt, reply in pairs], True, -100)
@@ -126,8 +165,20 @@ def taught_model(folder, words, lessons, kind="llama", ends=("<|im_end|>",), **c
         optimizer.step()
         optimizer.zero_grad()
     assert losses.max() < 0.2
-    model.save_pretrained(folder)
-    words.save_pretrained(folder)
+
+
+def adapter(base, folder, seed=0, **config):
+    """A PEFT LoRA that changes the replies."""
+    import peft
+
+    torch.manual_seed(seed)
+    model = transformers.AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32)
+    config = {"r": 4, "lora_alpha": 8, "lora_dropout": 0.5, "target_modules": "all-linear"} | config
+    adapted = peft.get_peft_model(model, peft.LoraConfig(**config))
+    for weight in adapted.parameters():
+        if weight.requires_grad:
+            weight.data += 0.05 * torch.randn_like(weight)
+    adapted.save_pretrained(folder)
     return str(folder)
 
 
@@ -316,7 +367,7 @@ def run(engine, task, requests):
 class Library:
     """transformers' own `generate`, on one row at a time."""
 
-    def __init__(self, folder):
+    def __init__(self, folder, lora=None):
         config = transformers.AutoConfig.from_pretrained(folder)
         self.sees = hasattr(config, "vision_config")
         kind = "ImageTextToText" if self.sees else "Seq2SeqLM" if config.is_encoder_decoder else "CausalLM"
@@ -325,6 +376,10 @@ class Library:
             .from_pretrained(folder, dtype=torch.float32, use_kernels=False)
             .to(DEVICE)
         )
+        if lora:
+            import peft
+
+            self.model = peft.PeftModel.from_pretrained(self.model, lora)
         self.reader = (
             transformers.AutoProcessor if self.sees else transformers.AutoTokenizer
         ).from_pretrained(folder)
@@ -361,3 +416,15 @@ class Library:
         ids = self.model.generate(**inputs, max_new_tokens=max_new_tokens, **settings)[0]
         start = 1 if self.model.config.is_encoder_decoder else inputs["input_ids"].shape[1]
         return self.reader.decode(ids[start:], skip_special_tokens=True)
+
+    def assert_logprobs(self, request, result, count):
+        tokens = result.token_logprobs
+        assert len(tokens) == result.output_tokens
+        ids = [*self.inputs(request)["input_ids"][0].tolist(), *(token["id"] for token in tokens)]
+        with torch.no_grad():
+            logits = self.model(torch.tensor([ids[:-1]], device=DEVICE)).logits[0, -len(tokens) :]
+        for token, expected in zip(tokens, logits.log_softmax(-1).cpu(), strict=True):
+            assert token["token"] == self.reader.decode([token["id"]])
+            assert [rival["id"] for rival in token["top"]] == expected.topk(count).indices.tolist()
+            for each in token, *token["top"]:
+                assert abs(each["logprob"] - expected[each["id"]]) < 1e-4

@@ -38,7 +38,7 @@ def job_for(*overrides, config_dirs=()):
         ((*IMAGE, "dit.guidance=nan"), "0 or more"),
         ((*IMAGE, "samples=0"), "from 1 to 100,000"),
         ((*IMAGE, "model=org/name"), "set ar.model or dit.model"),
-        ((*IMAGE, "++dit.engine=vllm"), "diffusers, omni, native"),
+        ((*IMAGE, "++dit.engine=vllm"), "diffusers, openai, omni, native"),
         ((*IMAGE, "topology=ar_dit", "bot_task=vanilla"), "think, recaption, think_recaption"),
         ((*IMAGE, "topology=dit", "bot_task=recaption"), "earlier run"),
         ((*TEXT, "bot_task=recaption"), "auto, vanilla, think"),
@@ -216,7 +216,7 @@ def test_cfg_prints_the_composed_settings(job):
 def test_help_errors_and_finished_jobs_import_no_torch(job):
     job.write(2)
     assert job.run(*TEXT).code == 0
-    bad_combination = ["modality=text2text", "model=demo", "ar.engine=transformers", "ar.json_schema={}"]
+    bad_combination = ["modality=text2text", "model=demo", "ar.engine=transformers", "ar.quantization=q"]
     for arguments, code in ((["--help"], 0), (bad_combination, 2), (job.arguments(*TEXT), 0)):
         command = [sys.executable, "-X", "importtime", "-m", "jobs.generate", *arguments]
         ended = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)

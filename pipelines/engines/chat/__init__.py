@@ -1,20 +1,33 @@
-"""What the transformers and vllm engines share: everything but the decoding itself."""
+"""What the chat engines share: everything but the decoding itself."""
 
 from collections.abc import Mapping
 from typing import Any
 
 from pipelines.contract import Request
 from pipelines.settings import ArSettings, Task
+from prompt_utils.conversation import SAMPLING_FIELDS, TEMPLATE_FIELDS, TURN_FIELDS
+from prompt_utils.dialogue import built_in_wording
 from prompt_utils.errors import SettingsError
 from prompt_utils.presets import Preset
 
 RICH_INPUTS = ("prompt_token_ids", "prompt_embeds", "mm_processor_kwargs")
+CHAT_FIELDS = (
+    *SAMPLING_FIELDS,
+    *TEMPLATE_FIELDS,
+    *TURN_FIELDS,
+    "max_tokens",
+    "stop",
+    "response_format",
+    "logprobs",
+)
 
 _SAMPLING_SET_ELSEWHERE = {
     **{name: f"ar.{name}" for name in ("temperature", "top_p", "top_k", "max_tokens", "stop")},
     **dict.fromkeys(("max_new_tokens", "max_length"), "ar.max_tokens"),
     **dict.fromkeys(("stop_strings", "stop_token_ids", "eos_token_id"), "ar.stop"),
     **dict.fromkeys(("n", "num_return_sequences"), "samples"),
+    **dict.fromkeys(("logprobs", "top_logprobs", "prompt_logprobs", "logprob_token_ids"), "ar.logprobs"),
+    **dict.fromkeys(("output_scores", "output_logits"), "ar.logprobs"),
     "do_sample": "ar.temperature",
     "structured_outputs": "ar.json_schema",
     "seed": "seed",
@@ -37,8 +50,10 @@ def _check_choices(ar: ArSettings, preset: Preset) -> None:
         raise SettingsError("ar.choices needs two or more different answers, as in ar.choices=[Yes,No].")
     if preset.draws:
         raise SettingsError("ar.choices weighs answers, so it needs modality=text2text or img2text.")
-    if ar.json_schema or ar.stop:
-        raise SettingsError("ar.choices writes no reply, so it cannot go with ar.json_schema or ar.stop.")
+    if ar.json_schema or ar.stop or ar.logprobs is not None:
+        raise SettingsError(
+            "ar.choices writes no reply, so it cannot go with ar.json_schema, ar.stop or ar.logprobs."
+        )
 
 
 def _check_options(options: Mapping[str, Any], set_elsewhere: Mapping[str, str]) -> None:
@@ -55,6 +70,10 @@ def _check_options(options: Mapping[str, Any], set_elsewhere: Mapping[str, str])
     ):
         for name in given.keys() & owners.keys():
             raise SettingsError(f"ar.options.{prefix}{name} has a setting of its own. Use {owners[name]}.")
+
+
+def wording(task: Task) -> str:
+    return built_in_wording(task.preset, task.ar.instruction) if task.ar else ""
 
 
 def preview(task: Task, request: Request) -> str:

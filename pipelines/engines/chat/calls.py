@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from PIL.Image import Image
 
@@ -21,9 +21,18 @@ class Call:
     embeds: Any = None  # A (tokens, width) tensor, in place of `ids`.
     stop: Sequence[str] = ()
     json_schema: str | None = None
+    sampling: Mapping[str, Any] = field(default_factory=dict)  # The row's own, by SAMPLING_FIELDS.
+    top_logprobs: int | None = None  # With None, no token's log-probability is kept.
     # Tokens whose log-probabilities are wanted. The reply is then the likeliest token, whatever the sampling.
     logprob_token_ids: Sequence[int] = ()
     attempt: int = 0  # How many calls were made for the same turn before this one.
+
+
+class TokenScores(NamedTuple):
+    """Log-probabilities at one place in a reply, before temperature and penalties."""
+
+    chosen: float
+    top: Sequence[tuple[int, float]]  # By token id, likeliest first.
 
 
 @dataclass(slots=True)
@@ -33,6 +42,7 @@ class Completion:
     cut: bool = False
     prompt_tokens: int = 0
     logprobs: Sequence[float] = ()  # Of `call.logprob_token_ids`, before temperature and penalties.
+    scores: Sequence[TokenScores] = ()  # One for each of `ids`, if `call.top_logprobs` is set.
     error: str | None = None
 
 

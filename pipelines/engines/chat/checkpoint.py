@@ -52,6 +52,7 @@ class Checkpoint:
         self.placeholder_ids = {
             token for name in _PLACEHOLDERS if (token := getattr(self.config, name, None)) is not None
         }
+        self._spellings: dict[int, str] = {}
         tags = "".join(self.chat.markup.spellings)
         self._unprinted = {
             token_id
@@ -111,10 +112,20 @@ class Checkpoint:
         config.max_new_tokens = ar.max_tokens or config.max_new_tokens or DEFAULT_MAX_TOKENS
         return config
 
-    def decode(self, ids: list[int]) -> str:
-        """Without special tokens, except those that set a thought apart from the answer."""
-        text: str = self.tokenizer.decode([token for token in ids if token not in self._unprinted])
+    def decode(self, ids: list[int], keep_special: bool = False) -> str:
+        """Special tokens that set a thought apart from the answer are always kept."""
+        text: str = self.tokenizer.decode(
+            [token for token in ids if keep_special or token not in self._unprinted]
+        )
         return text
+
+    def spell(self, token: int) -> str:
+        """A token's text inside a reply. Alone, SentencePiece would drop its leading space."""
+        if token not in self._spellings:
+            before = self.tokenizer.encode("a", add_special_tokens=False)
+            whole = self.tokenizer.decode([*before, token])
+            self._spellings[token] = whole.removeprefix(self.tokenizer.decode(before))
+        return self._spellings[token]
 
 
 def room_for_reply(prompt_tokens: int, context: int | None, wanted: int) -> int:

@@ -1,29 +1,21 @@
 """Carry each request through its turns, while a decoder batches the turns of many."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
 from pipelines.contract import Request, Result
 from pipelines.engines.chat.calls import Call, Completion, Decoder
 from pipelines.engines.chat.checkpoint import Checkpoint
+from pipelines.engines.chat.talk import Talk, dialogue_for
 from pipelines.engines.chat.turns import TurnDecoding
 from pipelines.settings import Task
 from prompt_utils.control_tokens import reveal
-from prompt_utils.dialogue import Dialogue, Exchange, Said, Turn
+from prompt_utils.dialogue import Said
 from prompt_utils.errors import RowError, SettingsError
 
 # Qwen's vision models spell greedy decoding as sampling at a temperature or top-p below this.
 _AS_GOOD_AS_ZERO = 0.005
-
-
-@dataclass(slots=True)
-class _Talk:
-    request: Request
-    exchange: Exchange
-    result: Result
-    turns: list[Turn]
 
 
 class Session:
@@ -37,16 +29,13 @@ class Session:
         if task.needs_variety:
             _require_variety(task, self.generation)
         self._decoding = TurnDecoding(checkpoint, ar, self.generation.max_new_tokens)
-        constrained = bool(ar.choices or ar.json_schema)
-        self._dialogue = Dialogue(
-            checkpoint.chat, task.preset, task.began, task.system_prompt or ar.system_prompt, constrained
-        )
+        self._dialogue = dialogue_for(task, checkpoint.chat)
 
     def stream(self, requests: Iterable[Request], decoder: Decoder) -> Iterator[Result]:
         pending = iter(requests)
-        talks: dict[Call, _Talk] = {}
+        talks: dict[Call, Talk] = {}
 
-        def advance(talk: _Talk, done: Completion | None) -> Iterator[Result]:
+        def advance(talk: Talk, done: Completion | None) -> Iterator[Result]:
             try:
                 call = self._next_call(talk, done)
                 if call is None:
@@ -61,7 +50,7 @@ class Session:
             pulled = 0
             for request in islice(pending, max(decoder.room, 0)):
                 pulled += 1
-                yield from advance(self._start(request), None)
+                yield from advance(Talk(self._dialogue, request), None)
             if not talks and not pulled:
                 return
             for done in decoder.step() if talks else ():
@@ -72,7 +61,7 @@ class Session:
                     yield from advance(talk, done)
 
     def preview(self, request: Request) -> str:
-        talk = self._start(request)
+        talk = Talk(self._dialogue, request)
         turns = []
         said = None
         while call := self._next_turn(talk, said):
@@ -85,41 +74,22 @@ class Session:
             said = Said("[the model's thought]")
         return "\n\n[next turn]\n".join(turns) or request.prompt
 
-    def _start(self, request: Request) -> _Talk:
-        if request.rich_inputs.keys() & {"prompt_token_ids", "prompt_embeds"}:
-            exchange = self._dialogue.play_verbatim()
-        else:
-            exchange = self._dialogue.play(request.prompt, request.messages, len(request.images))
-        return _Talk(request, exchange, Result(request.key), [])
-
-    def _next_call(self, talk: _Talk, done: Completion | None) -> Call | None:
+    def _next_call(self, talk: Talk, done: Completion | None) -> Call | None:
         """None once the exchange is over, and `talk.result` is complete."""
         if done and (again := self._decoding.retry(talk.turns[-1], done)):
             return again
         call = self._next_turn(talk, self._hear(talk, done) if done else None)
         return self._decoding.watched(talk.turns[-1], call) if call else None
 
-    def _next_turn(self, talk: _Talk, said: Said | None) -> Call | None:
-        try:
-            turn = next(talk.exchange) if said is None else talk.exchange.send(said)
-        except StopIteration as end:
-            result = talk.result
-            reply, result.reply = end.value
-            result.think, result.recaption, result.text = reply.think, reply.recaption, reply.text
-            result.warnings = reply.warnings
-            return None
-        # With one seed for both turns, the second would lean to the words of the first.
-        seed = talk.request.seed ^ len(talk.turns)
-        talk.turns.append(turn)
-        return self._decoding.call(turn, talk.request, seed)
+    def _next_turn(self, talk: Talk, said: Said | None) -> Call | None:
+        turn = talk.next_turn(said)
+        return self._decoding.call(turn, talk.request, talk.seed) if turn else None
 
-    def _hear(self, talk: _Talk, done: Completion) -> Said:
-        said, result = self._decoding.hear(talk.turns[-1], done), talk.result
-        result.prompt_tokens = (result.prompt_tokens or 0) + done.prompt_tokens
-        result.output_tokens = (result.output_tokens or 0) + len(done.ids)
-        result.probabilities = said.probabilities
-        result.finish_reason = "length" if said.cut else "stop"
-        return said
+    def _hear(self, talk: Talk, done: Completion) -> Said:
+        talk.count(done.prompt_tokens, len(done.ids))
+        if done.call.top_logprobs is not None:
+            talk.add_logprobs(self._decoding.token_logprobs(done))
+        return self._decoding.hear(talk.turns[-1], done)
 
 
 def _require_variety(task: Task, generation: Any) -> None:

@@ -4,7 +4,9 @@ A turn is mostly one call. It is made again, with more of the reply written for 
 stops, when the model did not begin its answer at once.
 """
 
+import math
 from dataclasses import replace
+from typing import Any
 
 from pipelines.contract import Request
 from pipelines.engines.chat.calls import Call, Completion
@@ -12,7 +14,9 @@ from pipelines.engines.chat.checkpoint import Checkpoint
 from pipelines.engines.chat.choices import Choices, first_token
 from pipelines.engines.chat.rich_inputs import read_rich_inputs
 from pipelines.settings import ArSettings
+from prompt_utils.conversation import SAMPLING_FIELDS, ChatFields, schema_of
 from prompt_utils.dialogue import Said, Turn
+from prompt_utils.errors import SettingsError
 from prompt_utils.reasoning import Tags
 
 _MOST_LEAD_INS = 4  # Tokens or empty thoughts that may come before the choices are weighed.
@@ -30,9 +34,11 @@ class TurnDecoding:
         self._has_thought_unasked = False
 
     def call(self, turn: Turn, request: Request, seed: int) -> Call:
-        checkpoint = self._checkpoint
+        checkpoint, fields = self._checkpoint, request.chat_fields
         ids = self._chat.encode(turn.text) if turn.text else []
-        call = Call(seed, self._max_tokens, checkpoint.stop_ids, ids, turn.text, request.images)
+        max_tokens = fields.get("max_tokens", self._max_tokens)
+        call = Call(seed, max_tokens, checkpoint.stop_ids, ids, turn.text, request.images)
+        call.sampling, call.top_logprobs = self._sampling(fields), fields.get("logprobs", self._ar.logprobs)
         read_rich_inputs(request.rich_inputs, call, checkpoint.text_config)
         if request.images:
             call.processor_kwargs = {
@@ -41,10 +47,19 @@ class TurnDecoding:
             }
         call.stop_ids, call.stop = self._stops(turn)
         if turn.last:
-            call.json_schema = self._ar.json_schema
+            call.json_schema = schema_of(fields) or self._ar.json_schema
             if self._choices:
+                if clash := fields.keys() & {"response_format", "logprobs", "stop"}:
+                    raise SettingsError(f"A row has {min(clash)}, and ar.choices writes no reply for it.")
                 call.logprob_token_ids, call.max_tokens = self._choices.ids, 1
         return call
+
+    def _sampling(self, fields: ChatFields) -> dict[str, Any]:
+        own = {name: fields[name] for name in SAMPLING_FIELDS if name in fields}
+        narrowing = {name: own[name] for name in ("top_p", "top_k") if name in own}
+        if narrowing and "temperature" not in own:  # They turn sampling on, as the job's settings do.
+            own["temperature"] = self._checkpoint.generation_for(replace(self._ar, **narrowing)).temperature
+        return own
 
     def watched(self, turn: Turn, call: Call) -> Call:
         """Also stop where an unwanted thought opens. That saves time, and changes no reply."""
@@ -63,7 +78,7 @@ class TurnDecoding:
         if call.logprob_token_ids:
             return self._step_towards_answer(call, done.ids[0])
         call.stop_ids, call.stop = self._stops(turn)
-        text = self._text(done)
+        text = self._text(turn, done)
         if not turn.may_think and call.text == turn.text and self._can_prefill(call) and self._opens(text):
             self._has_thought_unasked = True
             return self._prefill(call, text.removesuffix(text.lstrip()) + self._chat.markup.empty_thought)
@@ -81,12 +96,21 @@ class TurnDecoding:
             if weighed := self._choices.weigh(done.logprobs):
                 return Said(weighed[0], probabilities=weighed[1])
             return Said("", unweighed=self._choices.explain(done.logprobs, done.ids[0]))
-        text = self._text(done)
+        text = self._text(turn, done)
         end = self._find_stop(turn, text)
         return Said(text[:end], done.cut and end is None)
 
+    def token_logprobs(self, done: Completion) -> list[dict[str, Any]]:
+        def entry(token: int, logprob: float) -> dict[str, Any]:
+            return {"token": self._checkpoint.spell(token), "id": token, "logprob": logprob}
+
+        return [
+            entry(token, chosen) | {"top": [entry(*rival) for rival in top if math.isfinite(rival[1])]}
+            for token, (chosen, top) in zip(done.ids, done.scores, strict=True)
+        ]
+
     def _stops(self, turn: Turn) -> tuple[frozenset[int], tuple[str, ...]]:
-        ids, strings = self._checkpoint.stop_ids, tuple(self._ar.stop or ()) if turn.last else ()
+        ids, strings = self._checkpoint.stop_ids, turn.stop
         if not turn.stop_tag:
             return ids, strings
         tag_ids = self._checkpoint.tokenizer.encode(turn.stop_tag, add_special_tokens=False)
@@ -132,6 +156,7 @@ class TurnDecoding:
             return True  # It was stopped at the first token of a longer tag.
         return begun.startswith(self._chat.markup.opening)
 
-    def _text(self, done: Completion) -> str:
+    def _text(self, turn: Turn, done: Completion) -> str:
         ended = bool(done.ids) and done.ids[-1] in self._checkpoint.stop_ids
-        return self._checkpoint.decode(done.ids[:-1] if ended else done.ids)
+        # Many families mark a tool call with special tokens.
+        return self._checkpoint.decode(done.ids[:-1] if ended else done.ids, keep_special=bool(turn.tools))

@@ -4,7 +4,6 @@ from pipelines.contract import Engine, EngineKind
 from pipelines.engines import chat
 from pipelines.engines.chat.fetching import fetch
 from pipelines.settings import Task
-from prompt_utils.dialogue import built_in_wording
 from prompt_utils.errors import SettingsError
 
 # Arguments of `from_pretrained` that a setting of ours fills in.
@@ -21,10 +20,6 @@ _SET_ELSEWHERE = {
 def _check(task: Task) -> None:
     assert task.ar is not None
     chat.check(task, _SET_ELSEWHERE)
-    if task.ar.json_schema:
-        raise SettingsError(
-            "The transformers engine cannot hold a reply to ar.json_schema. Use ar.engine=vllm."
-        )
     if task.ar.quantization:
         raise SettingsError(
             "The transformers engine does not apply ar.quantization. "
@@ -45,7 +40,8 @@ KIND = EngineKind(
     preview=chat.preview,
     fetch=fetch,
     computes_with=("transformers",),
-    wording=lambda task: built_in_wording(task.preset),
+    wording=chat.wording,
     rich_inputs=chat.RICH_INPUTS,
+    chat_fields=chat.CHAT_FIELDS,
     neutral_options=("attn_implementation", "experts_implementation", "max_memory"),
 )

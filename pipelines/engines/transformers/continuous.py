@@ -14,7 +14,7 @@ from pipelines.engines.devices import free_memory, is_out_of_memory
 from pipelines.engines.kv_store import Copy, Step
 from pipelines.engines.transformers import pictures
 from pipelines.engines.transformers.packing import PackedModel
-from pipelines.engines.transformers.rows import NOT_FINITE, TOO_BIG, Picker, Row
+from pipelines.engines.transformers.rows import NOT_FINITE, TOO_BIG, Row, TokenSampler
 from prompt_utils.errors import RowError
 
 _MEMORY_SHARE = 0.7  # Of free memory, for keys and values. The rest is for activations and logits.
@@ -43,10 +43,10 @@ class _Seat:
 
 
 class ContinuousDecoder:
-    def __init__(self, model: PackedModel, checkpoint: Checkpoint, picker: Picker, batch: int) -> None:
+    def __init__(self, model: PackedModel, checkpoint: Checkpoint, sampler: TokenSampler, batch: int) -> None:
         self._model = model
         self._checkpoint = checkpoint
-        self._picker = picker
+        self._sampler = sampler
         self._batch = self._largest_batch = batch
         self._step_tokens = 1024 if model.model.device.type == "cpu" else 8192
         self._store = model.new_store()
@@ -170,10 +170,10 @@ class ContinuousDecoder:
             picture = self._expand(call) if call.images else None
             ids = picture.ids if picture else call.ids
             budget = room_for_reply(len(ids), self._checkpoint.context, call.max_tokens)
+            return _Seat(self._sampler.start(call, ids, budget), picture)
         except RowError as error:
             self._failed.append(Completion(call, error=str(error)))
             return None
-        return _Seat(self._picker.start(call, ids, budget), picture)
 
     def _fits(self, seats: list[_Seat], headroom: int) -> bool:
         return len(seats) * (max(len(seat.row.ids) for seat in seats) + headroom) <= self._store_tokens
@@ -196,7 +196,7 @@ class ContinuousDecoder:
         ready = [seat for seat in seats if not seat.unread]
         logits = self._model.forward(step, ids, positions, [step.ends[seat.slot] - 1 for seat in ready])
         if ready:
-            self._picker.advance([seat.row for seat in ready], logits, self._checkpoint.decode)
+            self._sampler.advance([seat.row for seat in ready], logits, self._checkpoint.decode)
 
     def _read_images(self, seat: _Seat, picture: pictures.Pictured) -> None:
         if not seat.cached:

@@ -17,7 +17,8 @@ from pipelines.settings import Task
 _NOT_FOR_LOADING = ("sampling", "mm_processor_kwargs", "unused_weights")
 
 
-def load(checkpoint: Checkpoint, task: Task) -> Any:
+def load(checkpoint: Checkpoint, task: Task, plain_layers: bool = False) -> Any:
+    """`plain_layers`: its weights will be replaced, so no layer may pack its own."""
     ar = task.ar
     assert ar is not None
     devices = find_devices(task.platform, ar.devices, "ar.devices")
@@ -37,13 +38,13 @@ def load(checkpoint: Checkpoint, task: Task) -> Any:
         model = load_model(checkpoint, ar, **arguments | options)
         if "disk" in getattr(model, "hf_device_map", {}).values() and "offload_folder" not in options:
             raise MemoryError("Some of its layers would be read from disk for every token.")
-        if task.platform == "cpu":
+        if task.platform == "cpu" and not plain_layers:
             speed_up_on_cpu(model)
     for layer in model.modules():
         # bitsandbytes saves float32 as a 4-bit layer's compute dtype unless it was told another.
         if type(layer).__name__ == "Linear4bit":
             layer.compute_dtype = dtype
-    # The picker applies the checkpoint's generation settings, so `generate` must not apply them again.
+    # Our sampler applies the checkpoint's generation settings, so `generate` must not apply them again.
     starts = {
         name: getattr(checkpoint.generation, name) for name in ("bos_token_id", "decoder_start_token_id")
     }

@@ -10,7 +10,7 @@ from pipelines.engines.chat.calls import Call, Completion
 from pipelines.engines.chat.checkpoint import Checkpoint, room_for_reply
 from pipelines.engines.devices import is_out_of_memory, without_cudnn_attention
 from pipelines.engines.transformers import pictures
-from pipelines.engines.transformers.rows import TOO_BIG, Picker, Row
+from pipelines.engines.transformers.rows import TOO_BIG, Row, TokenSampler
 from prompt_utils.errors import RowError
 
 
@@ -19,10 +19,12 @@ class _Unbatchable(Exception):
 
 
 class PaddedDecoder:
-    def __init__(self, model: Any, checkpoint: Checkpoint, picker: Picker, batch: int, window: int) -> None:
+    def __init__(
+        self, model: Any, checkpoint: Checkpoint, sampler: TokenSampler, batch: int, window: int
+    ) -> None:
         self._model = model
         self._checkpoint = checkpoint
-        self._picker = picker
+        self._sampler = sampler
         self._batch = self._largest_batch = batch
         self._window = max(window, batch)
         self._waiting: list[Call] = []
@@ -72,13 +74,18 @@ class PaddedDecoder:
         rows = [self._start(call, inputs, at) for at, call in enumerate(calls)]
         if not (self._pads or inputs["attention_mask"].all()):
             raise _Unbatchable
-        if len({row.budget for row in rows}) > 1:
+        longest, context = max(row.budget for row in rows), self._checkpoint.context
+        if (
+            len(rows) > 1
+            and context
+            and max(row.start or row.prompt_tokens for row in rows) + longest > context
+        ):
             raise _Unbatchable  # Carrying on for the others would take a row past the context.
 
         def pick(ids: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
             live = [at for at, row in enumerate(rows) if row.completion is None]
             if live:
-                self._picker.advance([rows[at] for at in live], logits[live], self._checkpoint.decode)
+                self._sampler.advance([rows[at] for at in live], logits[live], self._checkpoint.decode)
             tokens = [[self._pad if row.completion else row.ids[-1]] for row in rows]
             return torch.zeros_like(logits).scatter_(1, torch.tensor(tokens, device=logits.device), 1.0)
 
@@ -87,7 +94,7 @@ class PaddedDecoder:
 
         self._model.generate(
             **pictures.move(inputs, self._model),
-            max_new_tokens=rows[0].budget,
+            max_new_tokens=longest,
             pad_token_id=self._pad,
             logits_processor=[pick],
             stopping_criteria=[finished],
@@ -130,9 +137,9 @@ class PaddedDecoder:
                 if starts.decoder_start_token_id is None
                 else starts.decoder_start_token_id
             )
-            row = self._picker.start(call, prompt, room_for_reply(1, context, call.max_tokens), [first])
+            row = self._sampler.start(call, prompt, room_for_reply(1, context, call.max_tokens), [first])
         else:
-            row = self._picker.start(call, prompt, budget)
+            row = self._sampler.start(call, prompt, budget)
         row.prompt_tokens = length
         return row
 

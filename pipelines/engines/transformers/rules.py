@@ -1,10 +1,12 @@
 """The settings of a `GenerationConfig` that need one row's history, as transformers' logits processors."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
 import transformers as hf
+
+from prompt_utils.errors import RowError
 
 
 def build_rules(
@@ -40,6 +42,25 @@ def build_rules(
         ),
     }
     return [build(value) for name, build in builders.items() if _is_on(name, value := getattr(config, name))]
+
+
+def own_rules(model: Any, sampling: Mapping[str, Any], start: int) -> list[Any]:
+    """OpenAI's fields that transformers lacks. Their penalties count only the reply's tokens."""
+    presence, frequency = sampling.get("presence_penalty", 0), sampling.get("frequency_penalty", 0)
+    biases = {int(token): bias for token, bias in sampling.get("logit_bias", {}).items()}
+    if biases and max(biases) >= (vocabulary := model.config.get_text_config(decoder=True).vocab_size):
+        raise RowError(f"bad logit_bias: this model's token ids end at {vocabulary - 1}")
+
+    def penalize(history: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
+        tokens, counts = history[0, start:].unique(return_counts=True)
+        logits[0, tokens] -= presence + frequency * counts
+        return logits
+
+    def bias(history: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
+        logits[0, list(biases)] += logits.new_tensor(list(biases.values()))
+        return logits
+
+    return [rule for rule, is_on in ((bias, biases), (penalize, presence or frequency)) if is_on]
 
 
 def _is_on(name: str, value: Any) -> bool:

@@ -4,7 +4,6 @@ from pipelines.contract import Engine, EngineKind
 from pipelines.engines import chat
 from pipelines.engines.chat.fetching import fetch
 from pipelines.settings import Task
-from prompt_utils.dialogue import built_in_wording
 
 # Arguments of `vllm.LLM` that a setting of ours fills in.
 _SET_ELSEWHERE = {
@@ -35,8 +34,9 @@ KIND = EngineKind(
     preview=chat.preview,
     fetch=fetch,
     computes_with=("vllm",),
-    wording=lambda task: built_in_wording(task.preset),
+    wording=chat.wording,
     rich_inputs=chat.RICH_INPUTS,
+    chat_fields=chat.CHAT_FIELDS,
     neutral_options=(
         "compilation_config",
         "cpu_offload_gb",

@@ -9,15 +9,17 @@ os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
 os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
 
 from vllm import LLM, SamplingParams
+from vllm.lora.request import LoRARequest
 from vllm.sampling_params import StructuredOutputsParams
 from vllm.v1.engine.exceptions import EngineDeadError
 
 from pipelines.contract import Request, Result
-from pipelines.engines.chat.calls import Call, Completion
+from pipelines.engines.chat.adapter import Adapter
+from pipelines.engines.chat.calls import Call, Completion, TokenScores
 from pipelines.engines.chat.checkpoint import Checkpoint, room_for_reply
 from pipelines.engines.chat.session import Session
 from pipelines.engines.devices import weights_must_fit
-from pipelines.engines.vllm.weights import check_weights
+from pipelines.engines.vllm.weights import check_adapter, check_weights
 from pipelines.settings import Task
 from prompt_utils.errors import RowError, SettingsError
 
@@ -31,6 +33,7 @@ _SAMPLING = (
     "presence_penalty",
     "frequency_penalty",
 )
+_LORA_RANKS = (64, 128, 256, 320, 512)  # Those that vLLM can reserve. The first serves most adapters.
 _HUNYUAN_OCR = f"{__package__}.hunyuan_ocr:TransformersMultiModalForCausalLM"
 _MAKE_ROOM = (
     "Spread it over more cards with ar.devices, set ar.quantization=fp8, "
@@ -42,8 +45,16 @@ class VllmEngine:
     def __init__(self, task: Task) -> None:
         self._checkpoint = Checkpoint(task)
         _sampling(Session(self._checkpoint, task), task)  # Refuse bad settings before the slow start.
+        self._loras: dict[Adapter, Any] = {}
+        self._lora(task)
+        self._start(task)
+
+    def _start(self, task: Task) -> None:
         assert task.ar is not None
         needed = _needed_arguments(self._checkpoint) | check_weights(self._checkpoint, task.ar)
+        self._lora_rank = _lora_rank(self._loras) if self._loras or task.may_get_lora else 0
+        if self._lora_rank:
+            needed |= {"enable_lora": True, "max_lora_rank": self._lora_rank}
         with weights_must_fit(f"ar.model={task.ar.model}", _MAKE_ROOM):
             try:
                 self._llm = LLM(**needed | engine_arguments(task))
@@ -60,7 +71,10 @@ class VllmEngine:
 
     def stream(self, requests: Iterable[Request], task: Task) -> Iterator[Result]:
         session = Session(self._checkpoint, task)
-        decoder = _Decoder(self._llm, _sampling(session, task), task)
+        if (lora := self._lora(task)) and _lora_rank(self._loras) > self._lora_rank:
+            self.close()  # vLLM reserves room for adapters when it starts.
+            self._start(task)
+        decoder = _Decoder(self._llm, _sampling(session, task), task, lora)
         try:
             yield from session.stream(requests, decoder)
         finally:
@@ -69,6 +83,22 @@ class VllmEngine:
     def close(self) -> None:
         if llm := self.__dict__.pop("_llm", None):
             llm.llm_engine.engine_core.shutdown()
+
+    def _lora(self, task: Task) -> Any:
+        assert task.ar is not None
+        if not task.ar.lora:
+            return None
+        adapter = Adapter.find(task.ar.lora)
+        if adapter not in self._loras:
+            check_adapter(self._checkpoint, task.ar, adapter)
+            number = len(self._loras) + 1
+            self._loras[adapter] = LoRARequest(f"adapter-{number}", number, str(adapter.folder))
+        return self._loras[adapter]
+
+
+def _lora_rank(adapters: Iterable[Adapter]) -> int:
+    needed = max((adapter.config.r for adapter in adapters), default=0)
+    return next((rank for rank in _LORA_RANKS if rank >= needed), needed)
 
 
 def _needed_arguments(checkpoint: Checkpoint) -> dict[str, Any]:
@@ -117,8 +147,9 @@ def _sampling(session: Session, task: Task) -> dict[str, Any]:
 
 
 class _Decoder:
-    def __init__(self, llm: Any, sampling: dict[str, Any], task: Task) -> None:
+    def __init__(self, llm: Any, sampling: dict[str, Any], task: Task, lora: Any) -> None:
         self._llm = llm
+        self._lora = lora
         self._engine = llm.llm_engine
         self._model = self._engine.model_config
         self._sampling = sampling
@@ -133,10 +164,10 @@ class _Decoder:
     def add(self, call: Call) -> None:
         length = len(call.ids if call.embeds is None else call.embeds)
         max_tokens = room_for_reply(length, self._model.max_model_len, call.max_tokens)
-        prompt, params = self._prompt(call), self._params(call, max_tokens)
+        prompt = self._prompt(call)
         request_id = str(self._llm.request_counter.counter)  # Outputs carry this, not the id that it returns.
         try:
-            self._llm.enqueue([prompt], params, use_tqdm=False)
+            self._llm.enqueue([prompt], self._params(call, max_tokens), self._lora, use_tqdm=False)
         except EngineDeadError:
             raise
         except Exception as error:  # Each model's processor has its own ways to reject an input.
@@ -168,7 +199,9 @@ class _Decoder:
                 temperature=0, max_tokens=1, detokenize=False, logprob_token_ids=list(call.logprob_token_ids)
             )
         ours = {
+            **call.sampling,
             "seed": call.seed,
+            "logprobs": call.top_logprobs,
             "max_tokens": max_tokens,
             "stop_token_ids": sorted(call.stop_ids),
             "stop": list(call.stop),
@@ -177,6 +210,8 @@ class _Decoder:
             if call.json_schema
             else None,
         }
+        if biases := call.sampling.get("logit_bias"):
+            ours["logit_bias"] = {int(token): bias for token, bias in biases.items()}
         return SamplingParams(**self._sampling | ours)
 
     def _complete(self, output: Any) -> Completion:
@@ -186,4 +221,17 @@ class _Decoder:
             return Completion(call, error=f"vLLM gave up on the row: {reply.finish_reason}")
         logprobs = [reply.logprobs[0][token].logprob for token in call.logprob_token_ids]
         prompt_tokens = len(output.prompt_token_ids if call.embeds is None else call.embeds)
-        return Completion(call, list(reply.token_ids), reply.finish_reason != "stop", prompt_tokens, logprobs)
+        ids, cut = list(reply.token_ids), reply.finish_reason != "stop"
+        return Completion(call, ids, cut, prompt_tokens, logprobs, _scores(reply, call.top_logprobs))
+
+
+def _scores(reply: Any, count: int | None) -> list[TokenScores]:
+    if count is None:
+        return []
+    scores = []
+    for token, found in zip(reply.token_ids, reply.logprobs, strict=True):
+        likeliest = sorted(
+            ((rival, each.logprob) for rival, each in found.items()), key=lambda pair: -pair[1]
+        )
+        scores.append(TokenScores(found[token].logprob, likeliest[:count]))
+    return scores

@@ -8,10 +8,12 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_IMAGE_TEXT_TO_TE
 from vllm.model_executor.model_loader import register_model_loader
 from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 
+from pipelines.engines.chat.adapter import Adapter
 from pipelines.engines.chat.checkpoint import Checkpoint
 from pipelines.engines.chat.weights import load_model, weight_headers
 from pipelines.engines.weights import unwrapped
 from pipelines.settings import ArSettings
+from prompt_utils.errors import SettingsError
 
 _FORMAT = "genbatch"
 # With one of these options, vLLM reads other files than transformers would, or builds another model.
@@ -34,6 +36,18 @@ def check_weights(checkpoint: Checkpoint, ar: ArSettings) -> dict[str, Any]:
         "model_loader_extra_config": {"unused_weights": unused},
         "worker_extension_cls": f"{__name__}.{RegistersLoader.__name__}",
     }
+
+
+def check_adapter(checkpoint: Checkpoint, ar: ArSettings, adapter: Adapter) -> None:
+    """vLLM passes over layers that the model lacks, and gives all layers one rank and strength."""
+    config = adapter.config
+    if adapter.changes_base or config.use_dora or config.rank_pattern or config.alpha_pattern:
+        raise SettingsError(
+            f"vLLM runs only plain LoRAs of one rank, unlike ar.lora={ar.lora}. Use ar.engine=transformers."
+        )
+    reads_alike = not (ar.options.keys() & _READS_OTHERWISE or checkpoint.is_in_mistral_format)
+    if reads_alike and not checkpoint.quantization and _transformers_has_its_class(checkpoint):
+        adapter.attach(load_model(checkpoint, ar, device_map="meta"))
 
 
 def _transformers_has_its_class(checkpoint: Checkpoint) -> bool:

@@ -1,0 +1,256 @@
+"""Whole jobs on a small server that can be made to fail."""
+
+import base64
+import io
+import json
+import time
+from collections import Counter
+
+import pytest
+from PIL import Image
+
+from pipelines.engines.openai import server as client
+from tests.servers.support import KEY, SmallServer, last_text
+
+pytestmark = pytest.mark.server
+
+
+@pytest.fixture
+def server(monkeypatch):
+    monkeypatch.setattr(client, "_FIRST_WAIT", 0.01)
+    with SmallServer() as server:
+        yield server
+        server.shutdown()
+
+
+def on(server, stage="ar"):
+    return f"{stage}.engine=openai", f"{stage}.base_url={server.url}", f"{stage}.model=served"
+
+
+def chat(job, server, *overrides):
+    return job.run("+modality=text2text", *on(server), *overrides)
+
+
+def test_a_job_sends_seeds_and_needs_no_model_library_and_stores_no_key(job, server):
+    job.write(40)
+    process = job.start(
+        "+modality=text2text", *on(server), "samples=2", "platform=cpu", PYTHONPROFILEIMPORTTIME="1"
+    )
+    imported = {line.rpartition("|")[2].strip() for line in process.communicate()[0].splitlines()}
+    assert process.returncode == 0 and "openai" in imported
+    assert not imported & {"torch", "transformers", "tokenizers", "huggingface_hub"}
+    job.assert_whole(40, samples=2)
+    assert not any(KEY.encode() in file.read_bytes() for file in job.out.rglob("*") if file.is_file())
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        (["ar.base_url=null"], "needs an address"),
+        (["ar.base_url=http://me:hunter22@127.0.0.1:1/v1"], "no password"),
+        (["ar.engine=transformers"], "set ar.engine=openai"),
+        (["ar.model=other"], "Choose from: served"),
+        (["ar.dtype=float16"], "when the server starts"),
+        (["ar.lora=mine"], "cannot honour ar.lora"),
+        (["ar.choices=[a,b]"], "cannot honour ar.choices"),
+        (["+ar.options.max_tokens=3"], "Use ar.max_tokens"),
+    ],
+)
+def test_settings_that_cannot_work_stop_the_job_before_any_request(
+    job, server, monkeypatch, overrides, message
+):
+    monkeypatch.setenv("OPENAI_BASE_URL", server.url)  # The client's own default is not ours.
+    job.write(1)
+    code, output = chat(job, server, *(f"++{each.lstrip('+')}" for each in overrides))
+    assert code == 2 and message in output and "hunter22" not in output and not server.bodies
+
+
+def test_a_wrong_key_stops_the_job_and_is_not_shown(job, server, monkeypatch):
+    job.write(3)
+    assert chat(job, server, "data.limit=1").code == 0
+    monkeypatch.setenv("OPENAI_API_KEY", "sk-revoked-since")
+    code, output = chat(job, server)
+    assert code == 2 and "refuses the key" in output and "revoked" not in output
+    assert job.status()["failed"] == 0
+
+
+def test_a_run_may_move_to_another_address_but_not_to_another_model(job, server):
+    job.write(6)
+    assert chat(job, server, "data.limit=2").code == 0
+    with SmallServer() as other:
+        try:
+            assert chat(job, other, "data.limit=4").code == 0
+            other.root = "owner/second"
+            code, output = chat(job, other)
+        finally:
+            other.shutdown()
+    assert code == 2 and "serves owner/second" in output and len(other.bodies) == 2
+
+
+def test_a_server_that_comes_back_with_another_model_is_not_used(job, server):
+    def restart(body):
+        if last_text(body) == "prompt 2":
+            server.root = "owner/second"
+            return "drop"
+
+    job.write(5)
+    server.script = restart
+    code, output = chat(job, server, "ar.batch_size=1")
+    assert code == 2 and "serves owner/second" in output and job.status()["done"] == 2
+
+
+@pytest.mark.parametrize("fault", [(429, {}), (500, {}), (502, {}), (503, {}), "drop", "hang"], ids=str)
+def test_a_passing_fault_is_tried_again(job, server, fault):
+    tries = Counter()
+
+    def fail_twice(body):
+        tries[last_text(body)] += 1
+        if last_text(body) in ("prompt 1", "prompt 7") and tries[last_text(body)] <= 2:
+            return time.sleep(1.5) if fault == "hang" else fault
+
+    job.write(10)
+    server.script = fail_twice
+    assert chat(job, server, "+ar.options.timeout=1").code == 0
+    job.assert_whole(10)
+    assert tries["prompt 1"] >= 3
+
+
+def test_nothing_is_sent_until_retry_after_has_passed(job, server):
+    times = []
+
+    def busy_at_first(body):
+        times.append(time.monotonic())
+        return (429, {"Retry-After": "1"}) if len(times) == 1 else None
+
+    job.write(3)
+    server.script = busy_at_first
+    assert chat(job, server, "ar.batch_size=1").code == 0
+    assert times[1] - times[0] >= 1
+
+
+@pytest.mark.parametrize(("status", "cause"), [(400, "the server refuses"), (500, "the server failed")])
+def test_a_row_that_the_server_cannot_do_fails_alone(job, server, status, cause):
+    job.write(6)
+    server.script = lambda body: (status, {}) if last_text(body) == "prompt 4" else None
+    assert chat(job, server).code == 3
+    job.assert_whole(6, failed=[4])
+    assert next(row["error"] for row in job.rows() if row["error"]).startswith(cause)
+    assert sum(last_text(body) == "prompt 4" for body in server.bodies) >= (5 if status == 500 else 1)
+
+
+@pytest.mark.parametrize("fault", [(500, {}), (503, {}), "drop", (429, {"Retry-After": "9999"})], ids=str)
+def test_a_server_that_stays_down_stops_the_job_and_blames_no_row(job, server, fault):
+    job.write(70)
+    server.script = lambda body: fault if len(server.bodies) > 5 else None
+    code, output = chat(job, server, "+ar.options.retry_seconds=1", "ar.batch_size=1")
+    assert code == 1 and "has given no result" in output
+    assert (job.status()["done"], job.status()["failed"]) == (5, 0)
+    server.script = lambda body: None
+    assert chat(job, server).code == 0
+    job.assert_whole(70)
+
+
+def test_a_redirect_is_not_followed(job, server):
+    job.write(1)
+    server.script = lambda body: (307, {"Location": f"{server.url}/elsewhere"})
+    assert chat(job, server).code == 2 and len(server.bodies) == 1
+
+
+@pytest.mark.parametrize(("overrides", "wanted"), [([], 150), (["ar.batch_size=7"], 7)])
+def test_concurrency_rises_unasked_up_to_batch_size(job, server, overrides, wanted):
+    def wait_for_a_full_batch(body):
+        deadline = time.monotonic() + 30
+        while server.peak < wanted and time.monotonic() < deadline:
+            time.sleep(0.05)
+
+    job.write(150)
+    server.script = wait_for_a_full_batch
+    assert chat(job, server, *overrides).code == 0
+    assert server.peak == wanted
+
+
+def test_concurrency_falls_to_what_the_server_takes(job, server):
+    job.write(300)
+    server.script = lambda body: (429, {}) if server.running > 6 else time.sleep(0.02)
+    assert chat(job, server).code == 0
+    job.assert_whole(300)
+    assert len(server.bodies) < 400
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        {"reasoning": "hm", "content": "\n\nfur"},
+        {"reasoning_content": "hm", "content": "fur"},
+        {"content": "<think>hm</think>fur"},
+        {"content": "hm\n</think>\nfur"},
+    ],
+    ids=str,
+)
+def test_a_thought_goes_to_think_and_the_rewrite_to_the_image_server(job, server, message):
+    job.write(1)
+    server.script = lambda body: message
+    settings = (
+        "dit.steps=3",
+        "dit.guidance=0",
+        "dit.size=16x8",
+        "dit.negative_prompt=blur",
+        "ar.instruction=More, please",
+    )
+    assert (
+        job.run(
+            "+modality=text2img", "+bot_task=think_recaption", *on(server), *on(server, "dit"), *settings
+        ).code
+        == 0
+    )
+    (row,), (_, asked, drawn) = job.rows(), server.bodies
+    assert (row["think"], row["recaption"], row["width"], row["warnings"]) == ("hm", "fur", 16, [])
+    assert last_text(asked) == "More, please\n\nprompt 0" and asked["chat_template_kwargs"]["enable_thinking"]
+    assert drawn == {
+        **{"model": "served", "prompt": "fur", "size": "16x8", "seed": 0, "num_inference_steps": 3},
+        **{
+            "guidance_scale": 0,
+            "negative_prompt": "blur",
+            "response_format": "b64_json",
+            "output_format": "png",
+        },
+    }
+
+
+def test_a_model_that_does_not_think_is_asked_in_two_turns(job, server):
+    job.write(1)
+    assert chat(job, server, "+bot_task=think", "+ar.options.chat_template_kwargs=null").code == 0
+    (row,) = job.rows()
+    assert "step by step" in row["think"] and "final answer" in row["text"] and row["output_tokens"] == 4
+    assert not any("chat_template_kwargs" in body for body in server.bodies)
+
+
+def test_a_stop_string_ends_the_answer_and_not_the_thought(job, server):
+    job.write(1)
+    server.script = lambda body: (
+        {"reasoning": "a"} if "stop" in body else {"reasoning": "a.b", "content": "c.d"}
+    )
+    assert chat(job, server, "ar.stop=[.]").code == 0
+    assert [(row["think"], row["text"]) for row in job.rows()] == [("a.b", "c")]
+
+
+def test_missing_log_probabilities_stop_the_job(job, server):
+    job.write(1)
+    code, output = chat(job, server, "ar.logprobs=0")
+    assert code == 2 and "sends no log-probabilities" in output
+
+
+@pytest.mark.parametrize("count", [1, 2])
+def test_pictures_reach_the_server_pixel_for_pixel(job, server, count):
+    pictures = [Image.effect_noise((9 + at, 7), 60).convert("RGB") for at in range(count)]
+    for at, picture in enumerate(pictures):
+        picture.save(job.folder / f"{at}.png")
+    job.input.write_text(json.dumps({"prompt": "猫", "images": [f"{at}.png" for at in range(count)]}) + "\n")
+    settings = "+modality=img2img", "+bot_task=recaption", "dit.strength=0.5"
+    assert job.run(*settings, *on(server), *on(server, "dit")).code == 0
+    asked, edited = server.bodies
+    urls = [part["image_url"]["url"] for part in asked["messages"][0]["content"][:-1]]
+    shown = [Image.open(io.BytesIO(base64.b64decode(url.split(",")[1]))) for url in urls]
+    for sent in shown, edited["image" if count == 1 else "image[]"]:
+        assert [each.tobytes() for each in sent] == [each.tobytes() for each in pictures]
+    assert (edited["seed"], edited["strength"]) == ("0", "0.5") and "猫" in edited["prompt"]
