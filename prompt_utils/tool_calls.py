@@ -128,7 +128,7 @@ def take_tool_calls(reply: str, tools: Tools) -> tuple[str, list[dict[str, Any]]
                 continue
             rest, end = rest + reply[end : match.start()], match.end()
         if found:
-            return (rest + reply[end:]).strip(), [_call(at, *each) for at, each in enumerate(found)]
+            return (rest + reply[end:]).strip(), [tool_call(at, *each) for at, each in enumerate(found)]
     return reply, []
 
 
@@ -143,6 +143,6 @@ def _as_text(arguments: Any) -> str:
     return arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
 
 
-def _call(number: int, name: str, arguments: str) -> dict[str, Any]:
+def tool_call(number: int, name: str, arguments: str) -> dict[str, Any]:
     # Mistral's templates take back only ids of nine letters and digits.
     return {"id": f"call{number:05}", "type": "function", "function": {"name": name, "arguments": arguments}}

@@ -18,6 +18,7 @@ from jobs.plan.drafts import draft_all
 from jobs.plan.naming import OUTPUTS
 from jobs.plan.overrides import KEY_TYPES
 from jobs.plan.resume import examine
+from jobs.reader.chat_fields import CHAT_COLUMNS
 from jobs.reader.columns import VALUE_ROLES
 from jobs.reader.hashing import pictures_of
 from jobs.store import Run
@@ -43,7 +44,7 @@ _OF_THE_WHOLE_RUN = (
     "launcher=",
     "reuse=",
 )
-_NOT_PLAIN_TEXT = frozenset((*RICH_INPUTS, "messages", "body"))
+_NOT_PLAIN_TEXT = frozenset((*RICH_INPUTS, *CHAT_COLUMNS, "messages", "body"))
 
 
 class RedoCommands:

@@ -28,7 +28,7 @@ def tasks_with_work(verdicts: Sequence[Verdict], workers: int) -> int:
 def _unfinished_chunks(verdict: Verdict, workers: int) -> int:
     run, rows, samples = verdict.run, verdict.rows, verdict.draft.samples
     if run is None:
-        tiers = plan_chunks(verdict.task, verdict.input.layout, rows, samples, workers)
+        tiers = plan_chunks(verdict.task, verdict.input, rows, samples, workers)
         return sum(1 for _ in Grid(tiers, rows, samples))
     listings = list_parts(run, audit=True)
     chunks = Grid(run.manifest.tiers, rows, samples)

@@ -1,6 +1,6 @@
 """Choosing the size of a new run's chunks: small enough to feed every worker, and bounded in bytes."""
 
-from jobs.reader.layout import Layout
+from jobs.reader.layout import Input
 from jobs.store.chunks import Tier, plan_tiers
 from pipelines.settings import Task
 
@@ -12,11 +12,14 @@ _TOKEN_BYTES = 8  # A token's text is stored twice: raw, and without its tags.
 _LOGPROB_BYTES = 20  # A token's text, id and log-probability.
 
 
-def plan_chunks(task: Task, layout: Layout, rows: int, samples: int, workers: int) -> list[Tier]:
+def plan_chunks(task: Task, input: Input, rows: int, samples: int, workers: int) -> list[Tier]:
+    layout = input.layout
     sample_bytes = 2 * sum(index.size for index in layout.files.values()) // layout.rows + 200
     if task.ar:
-        logprobs = 0 if task.ar.logprobs is None else 1 + task.ar.logprobs
-        sample_bytes += (_TOKEN_BYTES + _LOGPROB_BYTES * logprobs) * (task.ar.max_tokens or _USUAL_TOKENS)
+        own = next(input.read(range(1))).chat_fields  # The lines of a batch file mostly ask alike.
+        rivals, tokens = own.get("logprobs", task.ar.logprobs), task.ar.max_tokens or _USUAL_TOKENS
+        logprobs = 0 if rivals is None else 1 + rivals
+        sample_bytes += (_TOKEN_BYTES + _LOGPROB_BYTES * logprobs) * max(tokens, own.get("max_tokens", 0))
     if task.dit:
         width, height = task.dit.fixed_size or _USUAL_SIZE
         sample_bytes += 3 * width * height

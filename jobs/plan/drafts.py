@@ -77,10 +77,10 @@ def draft_all(invocation: Invocation, points: Sequence[Point] = ()) -> list[Draf
             naming.default_sweep_directory(jobs) if invocation.sweep else naming.default_directory(job, asked)
         )
         root = open_store(output or default)
-        reading = repr((job.data, job.config.prompt, job.task.preset.modality))
+        reading = repr((job.data, job.config.prompt, job.task.preset.modality, job.chat_rules))
         if reading not in indexers:
             data = _at_stored_commit(job.data, root, invocation.sweep)
-            indexers[reading] = Indexer(data, job.config.prompt, job.task.preset)
+            indexers[reading] = Indexer(data, job.config.prompt, job.task.preset, job.chat_rules)
         is_named_by_us = output is None and not invocation.sweep
         drafts.append(Draft(job, indexers[reading], asked, attempt, root, root, is_named_by_us))
 

@@ -11,6 +11,7 @@ from jobs.plan.points import Invocation, Point
 from jobs.plan.presets import layers_of, load_preset, presets_with, settle_stage
 from jobs.plan.system_prompt import read_system_prompt
 from jobs.plan.validation import validate
+from jobs.reader.chat_fields import ChatRules
 from jobs.reader.locate import is_on_hub
 from jobs.reader.settings import DataSettings, with_template_file
 from jobs.store import Run
@@ -22,6 +23,11 @@ from pipelines.settings import ArSettings, Task
 from pipelines.topology import TOPOLOGIES, steps_of
 from prompt_utils.errors import SettingsError
 from prompt_utils.presets import PRESETS, Preset, find_preset
+
+_SETTING_OF_FIELD = {
+    **{name: name for name in ("max_tokens", "temperature", "top_p", "top_k", "stop", "logprobs")},
+    "response_format": "json_schema",
+}
 
 
 @dataclass(frozen=True)
@@ -35,6 +41,18 @@ class Job:
     @property
     def config(self) -> Config:
         return self.point.config
+
+    @property
+    def chat_rules(self) -> ChatRules:
+        """A setting that the user typed beats a row's own field, which beats a preset's."""
+        if self.task.preset.draws:
+            return ChatRules()
+        ar, kind = self.config.ar, steps_of(self.task)[0].kind
+        typed = {name for name, setting in _SETTING_OF_FIELD.items() if getattr(ar, setting) is not None}
+        typed |= {*ar.options, *ar.options.get("sampling", {})} - {"sampling", *kind.neutral_options}
+        typed |= {"n"} if self.config.samples else set()
+        typed |= {"seed"} if self.point.typed("seed") is not None else set()
+        return ChatRules(kind.chat_fields, tuple(sorted(typed)))
 
     @property
     def earlier_run(self) -> Run | None:

@@ -141,7 +141,7 @@ def _new_manifest(verdict: Verdict, invocation: Invocation, reused: Run | None) 
         asked=draft.asked,
         platform=task.platform,
         versions=versions_of(_LIBRARIES),
-        tiers=plan_chunks(task, verdict.input.layout, verdict.rows, draft.samples, draft.expected_workers),
+        tiers=plan_chunks(task, verdict.input, verdict.rows, draft.samples, draft.expected_workers),
         code={fingerprint_of(code)[:8]: code},
         **_latest_command(replace(verdict, weights=hash_weights(task, {}, draft.share)), invocation),
     )
@@ -181,6 +181,7 @@ def _latest_command(verdict: Verdict, invocation: Invocation) -> dict[str, Any]:
         "rows": verdict.rows,
         "samples": draft.samples,
         "data": asdict(draft.job.data) | {"revision": verdict.input.source.revision},
+        "overridden_fields": list(draft.job.chat_rules.overridden),
         "arguments": alone.arguments,
         "working_directory": str(Path.cwd()),
         "command": invocation.command,

@@ -1,5 +1,6 @@
 """Turns what `data.path` names into rows. docs/inputs.md gives the rules."""
 
+from jobs.reader.chat_fields import ChatRules
 from jobs.reader.files import is_remote, open_folder
 from jobs.reader.formats.table import unreadable_as_settings_error
 from jobs.reader.locate import locate
@@ -13,7 +14,9 @@ from prompt_utils.errors import SettingsError
 __all__ = ["open_source"]
 
 
-def open_source(data: DataSettings, prompt: str | None, takes_images: bool, draws: bool) -> Source:
+def open_source(
+    data: DataSettings, prompt: str | None, takes_images: bool, draws: bool, chat: ChatRules | None = None
+) -> Source:
     """`prompt` is the only row when there is no `data.path`, and every row's prompt when there is."""
     data = with_template_file(data)
     check_settings(data, prompt)
@@ -30,7 +33,8 @@ def open_source(data: DataSettings, prompt: str | None, takes_images: bool, draw
             from jobs.reader.earlier import RunSource
 
             return RunSource(run, data, prompt, takes_images, draws)
-        return FileSource(locate(data, prompt is not None, takes_images), data, prompt, takes_images, draws)
+        found = locate(data, prompt is not None, takes_images)
+        return FileSource(found, data, prompt, takes_images, draws, chat or ChatRules())
 
 
 def _check_image_root(root: str) -> None:

@@ -1,5 +1,6 @@
 """Turns a record into the row that a job runs."""
 
+import json
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeGuard
 
@@ -13,6 +14,7 @@ from jobs.reader.cells import (
     require_unicode,
     storable,
 )
+from jobs.reader.chat_fields import ChatRules, read_chat_fields
 from jobs.reader.columns import CONVERSATION_NAMES, PROMPTLESS_INPUTS, Template, normalise
 from jobs.reader.formats.table import Record
 from jobs.reader.image_cells import PictureFinder, without_credentials, without_pictures
@@ -42,8 +44,13 @@ class RowBuilder:
         header: Sequence[str] | None = None,
         is_sheet: bool = False,
         allowed: Sequence[str] | None = None,
+        chat: ChatRules | None = None,
     ) -> None:
-        """`prompt` is that of every row, and `allowed` the only folders whose pictures a row may name."""
+        """`prompt` is that of every row, and `allowed` the only folders whose pictures a row may name.
+
+        Without `chat`, nothing beside a conversation's messages is read.
+        """
+        self._chat = chat
         names = header or list(dict.fromkeys(key for record in sample for key in record.fields))
         columns = Columns(name, names, sample, header is not None)
         self.roles = roles = choose_roles(columns, data, prompt, takes_images, draws)
@@ -112,7 +119,10 @@ class RowBuilder:
             row.rich_inputs = {name: cell_json(fields[name], name) for name in given}
         for name in self._formula_columns:
             require_no_sheet_error(record, name)
-        prompt, system = self._text_or_turns(record), self._system(record)
+        (column, prompt), system = self._text_or_turns(record), self._system(record)
+        asked = read_chat_fields(fields, column, self._chat) if column and self._chat else {}
+        seed = asked.pop("seed", None)
+        row.chat_fields = asked
         if isinstance(prompt, str):
             row.prompt = prompt
         if self._takes_images:
@@ -127,6 +137,8 @@ class RowBuilder:
             )
         if not (text.isascii() and row.id.isascii()):
             require_unicode(text + row.id)
+        if row.chat_fields:
+            require_unicode(json.dumps([row.chat_fields, row.messages], ensure_ascii=False, default=str))
         if not row.prompt.strip() and self._needs_text(row):
             column = self.roles.prompt
             raise RowError(f"empty prompt: the row has no text in {column!r}" if column else "empty prompt")
@@ -134,13 +146,16 @@ class RowBuilder:
             raise RowError("missing image: the row names none")
         if self.roles.values:
             self._override(row, record)
+        if row.seed is None:
+            row.seed = seed
 
-    def _text_or_turns(self, record: Record) -> str | list[Any]:
+    def _text_or_turns(self, record: Record) -> tuple[str | None, str | list[Any]]:
+        """With the column that it is in, if it is a conversation."""
         roles, fields = self.roles, record.fields
         if roles.template is not None:
-            return fill_template(roles.template, record)
+            return None, fill_template(roles.template, record)
         if roles.prompt is None:
-            return self._prompt or ""
+            return None, self._prompt or ""
         column, value = roles.prompt, cell(fields, roles.prompt)
         for name in roles.messages:
             turns = cell(fields, name) if "." in name else fields.get(name)
@@ -154,12 +169,12 @@ class RowBuilder:
         ):
             value = cell_json(value, "messages")
         if isinstance(value, str):
-            return value
+            return None, value
         if isinstance(value, list):
-            return value or ""
+            return column, value or ""
         if isinstance(value, Mapping | bool):
             raise RowError(f"malformed prompt: {column!r} holds neither text nor a list of messages")
-        return cell_text(record, column) or ""
+        return None, cell_text(record, column) or ""
 
     def _system(self, record: Record) -> str | None:
         for name in self.roles.system:
@@ -173,9 +188,14 @@ class RowBuilder:
         return not (asks_with_a_picture or any(name in row.rich_inputs for name in PROMPTLESS_INPUTS))
 
     def _converse(self, row: Row, record: Record, turns: list[Any], system: str | None) -> str:
+        is_begun = "continue_final_message" in row.chat_fields
         conversation = read_conversation(
-            turns, system, row.images, lambda value: self._finder.pictures_in(value, record.folder)
+            turns, system, row.images, lambda value: self._finder.pictures_in(value, record.folder), is_begun
         )
+        if conversation.has_tool_calls:
+            if self._draws:
+                raise RowError("unsupported input: a turn has tool_calls, which an image model would not see")
+            row.chat_fields = {**row.chat_fields, "tool_calls": True}
         row.prompt = conversation.prompt
         if conversation.images and not self._takes_images:
             raise RowError("unexpected image: the messages hold one, so use modality=img2text or img2img")

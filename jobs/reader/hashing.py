@@ -32,6 +32,7 @@ def text_hash(row: Row, sample: int) -> str:
     thought = row.earlier[sample % len(row.earlier)].thought if row.earlier else None
     parts = {
         "messages": row.messages,
+        "chat_fields": json.dumps(row.chat_fields, default=str) if row.chat_fields else None,  # Order counts.
         "seed": row.seed,
         "thought": thought and astuple(thought),
         **{name: getattr(row.overrides, name) for name in row.overrides.__slots__},

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from jobs.reader import open_source
+from jobs.reader.chat_fields import ChatRules
 from jobs.reader.digest import digest_of
 from jobs.reader.layout import Input, Layout, arrange
 from jobs.reader.rows import FileIndex, InputFile, Source
@@ -25,10 +26,10 @@ _SHARED_BYTES, _SHARED_FILES = 32 << 20, 16
 class Indexer:
     """An opened input. A sweep's points share one, so that it indexes each file once for all."""
 
-    def __init__(self, data: DataSettings, prompt: str | None, preset: Preset) -> None:
-        self.source: Source = open_source(data, prompt, preset.takes_images, preset.draws)
+    def __init__(self, data: DataSettings, prompt: str | None, preset: Preset, chat: ChatRules) -> None:
+        self.source: Source = open_source(data, prompt, preset.takes_images, preset.draws, chat)
         settings = asdict(data) | {"path": None, "limit": None, "fetch_urls": None, "revision": None}
-        self._reading = fingerprint_of([settings, prompt, preset.takes_images, _reader_code()])
+        self._reading = fingerprint_of([settings, prompt, preset.takes_images, asdict(chat), _reader_code()])
         self._place = fingerprint_of([data.path, data.image_root])
         self._indexes: dict[str, FileIndex] = {}
 
@@ -79,4 +80,5 @@ def reopen_input(run: Run, **changes: Any) -> Input:
     settings = run.manifest.settings
     data = DataSettings(**run.manifest.data | changes)
     preset = find_preset(settings["modality"], "auto")
-    return Indexer(data, settings.get("prompt"), preset).input(stored_layout(run))
+    chat = ChatRules(overridden=tuple(run.manifest.overridden_fields))
+    return Indexer(data, settings.get("prompt"), preset, chat).input(stored_layout(run))

@@ -55,6 +55,7 @@ class Row:
     error: str | None = None  # `cause: detail`. A bad row keeps its index and is stored as failed.
     file: str | None = None  # That it came from, relative to the input's root.
     page: int | None = None  # From 1.
+    chat_fields: Mapping[str, Any] = field(default_factory=dict)  # Less those that the user has overridden.
 
 
 @dataclass(frozen=True)

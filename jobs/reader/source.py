@@ -9,6 +9,7 @@ from typing import Any
 from jobs.reader import links
 from jobs.reader.builder import RowBuilder
 from jobs.reader.cells import cell
+from jobs.reader.chat_fields import ChatRules
 from jobs.reader.columns import listed, match_column, named_columns
 from jobs.reader.cursor import Cursor
 from jobs.reader.digest import digest_of
@@ -44,7 +45,13 @@ class FileSource:
     passed_over: Sequence[str]
 
     def __init__(
-        self, found: Located, data: DataSettings, prompt: str | None, takes_images: bool, draws: bool
+        self,
+        found: Located,
+        data: DataSettings,
+        prompt: str | None,
+        takes_images: bool,
+        draws: bool,
+        chat: ChatRules,
     ) -> None:
         self.located, self.files, self.revision = found, found.files, found.revision
         self._options = Options(found.data, takes_images, is_hub_dataset=found.repository is not None)
@@ -52,6 +59,8 @@ class FileSource:
         table, sample = self._sample()
         if table.header is None:
             sample += _rows_with_named_keys(table, sample, named_columns(data))
+        is_chosen_for_user = prompt is None and data.prompt_column is None and data.template is None
+        takes_whole_rows = is_chosen_for_user and not draws
         self._builder = builder = RowBuilder(
             table.name,
             sample,
@@ -62,12 +71,12 @@ class FileSource:
             header=table.header,
             is_sheet=table.is_sheet,
             allowed=found.allowed,
+            chat=chat if takes_whole_rows else None,
         )
         self._header = table.header or ()
         self.columns = builder.columns | dict(table.notes)
         self.columns |= {"files": str(len(self.files))} if len(self.files) > 1 else {}
-        is_chosen_for_user = prompt is None and data.prompt_column is None and data.template is None
-        self._watch = UnusedInput(builder.roles) if is_chosen_for_user and not draws else None
+        self._watch = UnusedInput(builder.roles, chat) if takes_whole_rows else None
         if self._watch:
             for record in sample:
                 self._watch.check(record)

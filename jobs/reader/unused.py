@@ -5,7 +5,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from jobs.reader.cells import cell, is_blank, list_in
-from jobs.reader.columns import BATCH_MESSAGES, normalise
+from jobs.reader.chat_fields import CHAT_COLUMNS, NEUTRAL_FIELDS, ChatRules, given_fields
+from jobs.reader.columns import normalise
 from jobs.reader.formats.table import Record
 from jobs.reader.roles import Roles
 from prompt_utils.errors import RowError, SettingsError
@@ -14,22 +15,9 @@ from prompt_utils.errors import RowError, SettingsError
 MATERIAL = ("context", "passage", "input", "choices", "options")
 NESTED_INPUT = "instances.0.input"
 LETTERS = "ABCDEFGHIJ"  # Multiple-choice sets also give each option a column.
-# Beside a conversation, in chat datasets.
-CHAT_FIELDS = ("tools", "functions", "continue_final_message", "chat_template_kwargs")
-# Of an OpenAI request, what does not shape the reply.
-NEUTRAL_FIELDS = (
-    "messages",
-    "model",
-    "stream",
-    "stream_options",
-    "user",
-    "metadata",
-    "store",
-    "service_tier",
-)
 
 # These find the few lines of JSON that are worth parsing.
-_KEYS = (*MATERIAL, *CHAT_FIELDS, "instances", "tool_calls")
+_KEYS = (*MATERIAL, *CHAT_COLUMNS, "instances", "tool_calls")
 _LOWER = "|".join(_KEYS)
 _UPPER = "|".join(["B", *map(str.title, MATERIAL), *map(str.upper, MATERIAL)])
 _KEY_IN_JSON = re.compile(rf'"(?:(?=[a-z])(?:{_LOWER})|(?=[A-Z])(?:{_UPPER}))"')
@@ -40,8 +28,8 @@ _OTHER_KEY_IN_REQUEST = re.compile(rf'"(?=[\w-]++"\s*:)(?!(?:{_USUAL})")', re.AS
 class UnusedInput:
     """A Watch."""
 
-    def __init__(self, roles: Roles) -> None:
-        self._roles = roles
+    def __init__(self, roles: Roles, rules: ChatRules) -> None:
+        self._roles, self._rules = roles, rules
 
     def is_in(self, text: str) -> bool:
         return (_OTHER_KEY_IN_REQUEST if '"body"' in text else _KEY_IN_JSON).search(text) is not None
@@ -53,11 +41,13 @@ class UnusedInput:
     def check(self, record: Record) -> None:
         fields, roles = record.fields, self._roles
         if conversation := next((name for name in roles.messages if _is_given(cell(fields, name))), None):
-            if dropped := list(_dropped_chat_fields(fields, conversation)):
+            if dropped := list(_refused_fields(fields, conversation, self._rules)):
                 raise SettingsError(
-                    f"{record.place} has {', '.join(dropped)}, which genbatch cannot honour. To run only the "
-                    f"messages up to the last user turn, with the job's own settings, set "
+                    f"{record.place} has {', '.join(dropped)}, which this job's engine cannot honour. "
+                    "To run only the messages, without a closing answer and with the job's own settings, set "
                     f"data.prompt_column={conversation}."
+                    + " For several replies to each, set samples."
+                    * ("body.n" in dropped)
                 )
         elif roles.prompt and isinstance(prompt := cell(fields, roles.prompt), str):
             names = [name for name in fields if name != roles.prompt and normalise(name) in MATERIAL]
@@ -77,14 +67,13 @@ def _is_given(value: Any) -> bool:
     return not is_blank(value) and value not in ([], {}, "[]") and value is not False
 
 
-def _dropped_chat_fields(fields: Mapping[str, Any], conversation: str) -> Iterator[str]:
-    if conversation == BATCH_MESSAGES:
-        for name, value in fields["body"].items() if "body" in fields else ():
-            if name not in NEUTRAL_FIELDS and _is_given(value) != (name == "add_generation_prompt"):
-                yield f"body.{name}"
-    yield from (name for name in CHAT_FIELDS if _is_given(fields.get(name)))
+def _refused_fields(fields: Mapping[str, Any], conversation: str, rules: ChatRules) -> Iterator[str]:
+    yield from (place for place, name, _ in given_fields(fields, conversation) if rules.refuses(name))
     turns = cell(fields, conversation)
-    if isinstance(turns, list) and any(isinstance(turn, dict) and turn.get("tool_calls") for turn in turns):
+    has_calls = isinstance(turns, list) and any(
+        isinstance(turn, dict) and turn.get("tool_calls") for turn in turns
+    )
+    if has_calls and rules.refuses("tool_calls"):
         yield "tool_calls"
 
 

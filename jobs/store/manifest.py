@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from jobs.store.chunks import Tier
@@ -34,6 +34,7 @@ class Manifest:
     rows: int
     samples: int
     data: dict[str, Any]  # The `data.*` settings that reopen the input.
+    overridden_fields: list[str] = field(default_factory=list)  # Of rows, by typed settings.
     arguments: list[str]  # Those of `jobs.generate` for this run alone.
     working_directory: str  # Where the paths in them start.
     command: str  # The shell command that finishes it.

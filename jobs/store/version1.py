@@ -209,6 +209,9 @@ class Version1Run(Run):
         has_both = is_beside_prompt or fields.get("conversations") or fields.get("conversation")
         if has_both and self.manifest.data["prompt_column"] is None:
             return "it was generated from its prompt alone, which data.prompt_column can still ask for"
+        has_own_seed = row.seed is not None and self.manifest.data["seed_column"] is None
+        if dropped := [*row.chat_fields, *["seed"] * has_own_seed]:
+            return f"it was generated without its {', '.join(dropped)}, which data.prompt_column leaves out"
         if row.images and "<image>" in row.source:
             return "it was generated with <image> as text"
         return None

@@ -109,8 +109,19 @@ def build_request(
 ) -> Request:
     prompt = prompt_of(row, sample)
     request = Request(
-        (row.index, sample), seed, prompt, images, row.messages, None, row.overrides, row.rich_inputs
+        (row.index, sample),
+        seed,
+        prompt,
+        images,
+        row.messages,
+        None,
+        row.overrides,
+        row.rich_inputs,
+        row.chat_fields,
     )
+    if row.chat_fields and (honoured := steps[0].kind.chat_fields) is not None:
+        for name in row.chat_fields.keys() - honoured:
+            raise RowError(f"unsupported input: the {steps[0].engine} engine would drop {name}")
     if thought:
         return after_thinking(request, thought)
     if row.rich_inputs and (dropped := row.rich_inputs.keys() - steps[0].kind.rich_inputs):

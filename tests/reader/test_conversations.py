@@ -3,10 +3,14 @@ import base64
 import pandas as pd
 import pytest
 
+from jobs.reader import open_source
+from jobs.reader.chat_fields import ChatRules
+from jobs.reader.settings import DataSettings
 from prompt_utils.errors import SettingsError
 from tests.reader.inputs import (
     BLUE,
     RED,
+    all_rows,
     causes,
     colours,
     jsonl,
@@ -138,7 +142,7 @@ def test_each_image_tag_takes_the_next_picture_in_its_own_turn(tmp_path):
 
 
 ASKED = [turn("user", "A fruit?")]
-CALL = {"role": "assistant", "content": "", "tool_calls": [{"id": "c1"}]}
+CALL = {"role": "assistant", "content": "", "tool_calls": [{"id": "c1", "function": {"name": "f"}}]}
 
 
 @pytest.mark.parametrize("plain_rows", [0, 1500])
@@ -161,13 +165,5 @@ def test_a_request_that_cannot_be_honoured_stops_the_job(tmp_path, body, named, 
     with pytest.raises(
         SettingsError, match=rf"line {plain_rows + 1} has .*{named}.*prompt_column=body\.messages"
     ):
-        rows_of(path)
+        all_rows(open_source(DataSettings(str(path)), None, False, False, ChatRules(honoured=())))
     assert rows_of(path, prompt_column="body.messages")[-1].messages == ASKED
-
-
-def test_tools_beside_a_conversation_are_not_dropped_in_silence(tmp_path):
-    rows = [{"messages": ASKED, "tools": [{"type": "function"}]}, {"messages": [*ASKED, CALL, *ASKED]}]
-    path = jsonl(tmp_path / "p.jsonl", *rows)
-    with pytest.raises(SettingsError, match="line 1 has tools"):
-        source_of(path)
-    assert causes(rows_of(path, prompt_column="messages")) == [None, "unsupported input"]

@@ -1,6 +1,8 @@
 """vLLM's own server and `run-batch`, against our engines. One tiny model sees, thinks and calls a tool."""
 
 import json
+import subprocess
+import sys
 from dataclasses import replace
 
 import pytest
@@ -125,3 +127,47 @@ def test_a_prompt_that_is_too_long_fails_its_row(url):
     thought, long = served(url, requests, temperature=0, max_tokens=60)
     assert (thought.think, thought.text) == ("two circles", "a photo of red squares")
     assert long.error.startswith("the server refuses the row: 400")
+
+
+def test_a_batch_file_gets_the_replies_of_run_batch_on_every_engine(job, url, in_process, model, monkeypatch):
+    lines = [
+        {"custom_id": str(at), "method": "POST", "url": "/v1/chat/completions"}
+        | {"body": {"model": "served", "temperature": 0, "logprobs": True, "top_logprobs": 1} | body}
+        for at, (body, _) in enumerate(LINES)
+    ]
+    job.input.write_text("".join(json.dumps(line) + "\n" for line in lines))
+    files = ["-i", job.input, "-o", job.folder / "theirs.jsonl"]
+    command = [
+        sys.executable,
+        "-m",
+        "vllm.entrypoints.openai.run_batch",
+        f"--model={model}",
+        *OPTIONS,
+        *PARSERS,
+    ]
+    subprocess.run([*command, *files], check=True)
+    theirs = [json.loads(line)["response"]["body"] for line in files[-1].read_text().splitlines()]
+    assert {each["choices"][0]["finish_reason"] for each in theirs} == {"stop", "length", "tool_calls"}
+
+    monkeypatch.setattr("pipelines.engines.vllm.engine.VllmEngine", lambda task: in_process)
+    local = (f"ar.model={model}",)
+    for engine, settings in (
+        ("openai", ("ar.model=served", f"ar.base_url={url}")),
+        ("transformers", local),
+        ("vllm", local),
+    ):
+        job.out = job.folder / engine
+        code, output = job.run("+modality=text2text", f"ar.engine={engine}", *settings)
+        assert code == 0, output
+        for row, body in zip(sorted(job.rows(), key=lambda row: row["row"]), theirs, strict=True):
+            choice, where = body["choices"][0], (engine, row["row"])
+            message = choice["message"]
+            assert (row["think"], row["text"]) == (message["reasoning"], message["content"] or ""), where
+            assert (row["finish_reason"], row["prompt_tokens"]) == (
+                choice["finish_reason"],
+                body["usage"]["prompt_tokens"],
+            ), where
+            calls = [call["function"] for call in json.loads(row["tool_calls"] or "[]")]
+            assert calls == [call["function"] for call in message.get("tool_calls", [])], where
+            first = choice["logprobs"]["content"][0]["logprob"]
+            assert row["token_logprobs"][0]["logprob"] == pytest.approx(first, abs=1e-3), where
