@@ -132,6 +132,18 @@ QUESTIONS = {
         "line 4 holds 0: 'prompt'",
         {"header_line=1": ["text", "prompt", "a fox"], "header_line=4": ["a fox"]},
     ),
+    "a header below lines that could be rows": (
+        "p.csv",
+        "Prompts\nan owl\n\nid,prompt\n1,a fox\n",
+        "line 1 holds 0: 'Prompts'",
+        {"header_line=1": ["an owl", "id,prompt", "1,a fox"], "header_line=4": ["a fox"]},
+    ),
+    "a header or a title above one": (
+        "p.csv",
+        'My list\n""\nprompt\na fox\n',
+        "line 1 holds 0: 'My list'",
+        {"header_line=3": ["a fox"]},
+    ),
     "a cell that looks like a header": (
         "p.csv",
         ",Idea\n0,id;prompt\n1,a;b\n",

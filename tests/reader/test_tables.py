@@ -30,7 +30,8 @@ EXPORTS = {
     "crlf.csv": CLEAN.replace("\n", "\r\n").replace("\r\nand", "\nand"),
     "cr.csv": CLEAN.replace("\n", "\r").replace("\rand", "\nand"),
     "empty-rows.csv": "\n" + CLEAN.replace("NA\n", 'NA\n,\n\n  \n"",""\n') + ",\n",
-    "title.csv": "Prompts,\nMade in May\n,\n" + CLEAN,
+    "title.csv": "Spring set,\nMade in May\n,\n" + CLEAN,
+    "plural-title.csv": "Prompts,\n,\n" + CLEAN,
     "all-quoted.csv": '"id","prompt"\n"007","NA"\n"8","null"\n"9",' + CLEAN.partition("9,")[2],
     "centred-title.csv": ",Spring set\n" + CLEAN,
     "bare-title.csv": "Spring set\n\n" + CLEAN,
@@ -85,8 +86,8 @@ def test_a_lone_column_keeps_its_commas(tmp_path):
     [
         "prompt",
         "Prompts\n\nprompt",
-        "Prompts\nMade in May\n\ncaption",
-        'My list\n""\nprompt',
+        "Spring set\nMade in May\n\ncaption",
+        "Prompts",
         "# May\nprompt",
     ],
 )
@@ -115,7 +116,8 @@ def test_a_second_header_does_not_run_as_a_prompt(tmp_path, text, column):
     [
         "prompt\na fox\nan owl\n",
         "prompt,answer\na fox,yes\nan owl,no\n",
-        "My list\n\nprompt\na fox\nan owl\n",
+        "My list\t\n\t\nid\tprompt\n1\ta fox\n2\tan owl\n",
+        ",prompt\n0,a fox\n1,an owl\n",
         "id|prompt\n1|a fox\n2|an owl\n",
         '["a fox",\n "an owl"]\n',
         '{"prompt": "a fox"}\n{"prompt": "cut\n{"prompt": "an owl"}\n',
@@ -124,6 +126,15 @@ def test_a_second_header_does_not_run_as_a_prompt(tmp_path, text, column):
 def test_a_table_named_txt_gives_only_its_prompts(tmp_path, text):
     rows = rows_of(write(tmp_path / "p.txt", text))
     assert [row.prompt for row in rows if not row.error] == ["a fox", "an owl"]
+
+
+@pytest.mark.parametrize("text", ["caption\na fox\n", "My list\n\nprompt\na fox\n", ",Idea\n0,a fox\n"])
+def test_a_txt_that_may_have_a_header_is_asked_about(tmp_path, text):
+    path = write(tmp_path / "p.txt", text)
+    with pytest.raises(SettingsError, match=r"data\.format=csv.*data\.format=text"):
+        source_of(path)
+    assert prompts(path, format="text") == list(filter(None, text.splitlines()))
+    assert prompts(path, format="csv", prompt_column="Idea" if "Idea" in text else None) == ["a fox"]
 
 
 def test_a_txt_of_pictures_and_answers_does_not_run_as_prompts(tmp_path):

@@ -1,13 +1,14 @@
 """Chooses the format of one file, by its name and its first lines."""
 
+import csv
 import difflib
 import os
 import re
 from importlib import import_module
 from itertools import islice
 
-from jobs.reader.cells import ENCODING_ADVICE
-from jobs.reader.columns import is_known, is_prompt_name, named_columns
+from jobs.reader.cells import ENCODING_ADVICE, storable
+from jobs.reader.columns import is_known, is_prompt_name, may_be_prompt, named_columns
 from jobs.reader.doubts import opens_like_comment
 from jobs.reader.files import File
 from jobs.reader.formats.header import MARGIN_ROWS
@@ -15,7 +16,7 @@ from jobs.reader.formats.json_rows import parse_json
 from jobs.reader.formats.table import Table, unreadable_as_settings_error
 from jobs.reader.formats.text import is_gzipped, open_text, read_line
 from jobs.reader.images import is_picture_name
-from jobs.reader.settings import DataSettings
+from jobs.reader.settings import DELIMITERS, DataSettings
 from prompt_utils.errors import SettingsError
 
 # Each format's suffixes, and its table. A format's library is imported only when it is needed.
@@ -87,49 +88,75 @@ def choose_format(file: File, data: DataSettings) -> str:
 
 def first_lines(file: File, encoding: str, count: int) -> list[str]:
     with unreadable_as_settings_error(file.location), open_text(file, encoding) as text:
-        return list(islice(filter(None, map(str.strip, iter(lambda: read_line(text, file.name), ""))), count))
+        return list(islice(filter(str.strip, iter(lambda: read_line(text, file.name), "")), count))
 
 
 def _is_object(line: str) -> bool:
-    return line.startswith("{") and parse_json(line, "", "").error is None
+    return line.lstrip().startswith("{") and parse_json(line.strip(), "", "").error is None
 
 
 def _what_txt_holds(file: File, data: DataSettings) -> str:
     """A table that is only named .txt must not run with its ids and answers inside the prompts."""
     lines = [line for line in first_lines(file, data.encoding, SNIFFED_LINES) if not opens_like_comment(line)]
-    if 2 * sum("\t" in line for line in lines) > len(lines):
-        return "tsv"
+    if not lines:
+        return "text"
     is_mostly_json = 2 * sum(map(_is_object, lines)) > len(lines)
-    if lines and is_mostly_json != _is_object(lines[0]):
+    if is_mostly_json != _is_object(lines[0]):
         raise SettingsError(
             f"Some lines of {file.name} are JSON objects, and some are not. Set data.format=jsonl, or "
             "data.format=text if each whole line is a prompt."
         )
     if is_mostly_json:
         return "jsonl"
-    if re.match(r'\[\s*("[^"]*"\s*,|\{\s*")', "".join(lines)):
+    if re.match(r'\s*\[\s*("[^"]*"\s*,|\{\s*")', "".join(lines)):
         return "json"
-    rows = [re.split("[,;|\t]", line.replace('"', "")) for line in lines]
-    named = set(named_columns(data)) - {"prompt", "0"}
-    return "csv" if named or data.header_line or (rows and _is_table(rows)) else "text"
+    is_tabbed = 2 * sum("\t" in line.strip() for line in lines) > len(lines)
+    table = "tsv" if is_tabbed else "csv"
+    rows = [re.split("[,;|\t]", line.strip().replace('"', "")) for line in lines]
+    if data.header_line is not None or set(named_columns(data)) - {"prompt", "0"}:
+        return table
+    # The first line decides, so that the lines of a list never turn into a title when it grows.
+    if _is_header(rows[0]) or (is_tabbed and "\t" in lines[0]) or all(map(_has_picture, rows)):
+        return table
+    has_cells = is_tabbed or "\t" in lines[0].strip() or _has_picture(rows[0])
+    if has_cells or any(map(_names_prompt, rows[:MARGIN_ROWS])) or _may_be_header(lines):
+        raise SettingsError(
+            f"{file.name} could be a table or a list of prompts. It begins:\n"
+            + "".join(f"  {storable(line.strip()[:100])}\n" for line in lines[:MARGIN_ROWS])
+            + f"Set data.format={table} if it has a header, or data.format=text if each line is a prompt."
+        )
+    return "text"
 
 
-def _is_table(rows: list[list[str]]) -> bool:
-    """Whether it starts with a header, or has a column of pictures."""
-    if any(any(map(is_prompt_name, row)) and all(map(str.isidentifier, row)) for row in rows[:MARGIN_ROWS]):
-        return True
-    first = rows[0]
-    known = sum(map(is_known, first))
-    if known > 1 or (known and len(first) > 1 and all(map(str.isidentifier, first))):
-        return True
-    return all(len(row) > 1 and any(map(is_picture_name, row)) for row in rows)
+def _names_prompt(row: list[str]) -> bool:
+    return any(map(is_prompt_name, row)) and all(map(str.isidentifier, filter(None, row)))
+
+
+def _is_header(row: list[str]) -> bool:
+    known, are_words = sum(map(is_known, row)), all(map(str.isidentifier, filter(None, row)))
+    return _names_prompt(row) or known > 1 or (known == 1 and len(row) > 1 and are_words)
+
+
+def _has_picture(row: list[str]) -> bool:
+    return len(row) > 1 and any(map(is_picture_name, row))
+
+
+def _may_be_header(lines: list[str]) -> bool:
+    """Whether the first line is a column's name, or bare words that are cut as all the lines below are."""
+    for mark in DELIMITERS.values():
+        first, *rows = csv.reader([line[: SNIFFED_CHARS // SNIFFED_LINES] for line in lines], delimiter=mark)
+        is_even = len(first) > 1 and {len(row) for row in rows} == {len(first)}
+        is_named = any(map(may_be_prompt, first)) and (is_even or len(first) == 1 or mark == "\t")
+        if is_named or (is_even and all(name.isascii() and name.isidentifier() for name in first if name)):
+            return True
+    return False
 
 
 def _what_json_holds(file: File, data: DataSettings, named: str, start: str) -> str:
     """Each of .json and .jsonl is often given to the other."""
     if start.lstrip().startswith("["):
         lines = first_lines(file, data.encoding, 2) if named == "jsonl" else []
-        return "jsonl" if len(lines) == 2 and lines[0].endswith("]") else "json"
+        return "jsonl" if len(lines) == 2 and lines[0].rstrip().endswith("]") else "json"
     if named == "jsonl":
         return "json" if re.match(r'\s*\{\s*[\r\n]\s*"', start) else "jsonl"
     # Only the start is looked at, since a whole document may be on one line.

@@ -16,6 +16,9 @@ MARGIN_ROWS = 3  # The most that a title or a footer takes up, where its width d
 _SEARCHED_COLUMNS = 16_384  # As many as a spreadsheet has.
 
 is_number = re.compile(r"\s*-?\d+(\.\d+)?\s*").fullmatch
+# A row of names is often one or the other, and a prompt is seldom either.
+_is_word = re.compile(r"[\w.-]+", re.ASCII).fullmatch
+_has_bare_delimiter = re.compile(r"[,;|]\S|\t").search
 
 
 class Line(NamedTuple):
@@ -40,8 +43,9 @@ def find_header(top: Sequence[Line], data: DataSettings) -> Line | None:
     for position, row in enumerate(rows):
         if not _names_columns(row, data):
             continue
-        is_below_titles = all(_is_title_of(above, row) for above in rows[:position])
-        if _is_lone(row):
+        width = _width(row, rows)
+        is_below_titles = all(_is_title_of(above, row, width) for above in rows[:position])
+        if width == 1:
             if not (lone and _says_prompt(lone)) and (is_below_titles or _is_set_apart(row, top)):
                 lone = row
         elif is_below_titles and (lone is None or _outranks(row, lone, rows)):
@@ -63,7 +67,7 @@ def table_layout(name: str, unit: str, top: Sequence[Line], data: DataSettings) 
     if header is None and not is_by_number(data):
         raise SettingsError(_no_header(name, unit, rows[0], data))
     header = header or Line(0, [""] * max(len(row.cells) for row in rows))
-    if data.header_line is None and (rival := _rival(header, rows, data)):
+    if data.header_line is None and (rival := _rival(header, top, data)):
         raise uncertain_header(name, unit, [header, rival])
     where = f"{unit} {header.number}" if header.number else "none"
     notes = {} if header == rows[0] else {"header": where}
@@ -83,23 +87,27 @@ def _names_columns(row: Line, data: DataSettings) -> bool:
     return any(is_known(cell) or (named and normalise(cell) in named) for cell in cells)
 
 
-def _is_title_of(above: Line, row: Line) -> bool:
+def _width(header: Line, rows: Sequence[Line]) -> int:
+    """How many columns it heads. That includes an index, which pandas leaves without a name."""
+    below = next((row.cells for row in rows if row.number > header.number), [""])
+    return len(filled(header.cells)) + (not header.cells[0] and bool(below[0]))
+
+
+def _is_title_of(above: Line, row: Line, width: int) -> bool:
     """A title fills fewer cells. So does the header that pandas writes, which is blank above its index."""
     blank = next(position for position, cell in enumerate(above.cells) if cell.strip())
     is_indexed = blank in (1, 2) and len(filled(above.cells)) == len(row.cells) - blank
     if is_indexed and not (is_known(row.cells[0]) and is_plainly_header(row)):
         return False
-    return len(filled(above.cells)) < len(filled(row.cells)) or bool(opens_like_comment(above.cells[0]))
+    return len(filled(above.cells)) < width or bool(opens_like_comment(above.cells[0]))
 
 
 def _is_set_apart(row: Line, top: Sequence[Line]) -> bool:
     """Over a lone column, a title is as wide as the header, and only an empty row sets it apart."""
     *above, gap = [line for line in top if line.number < row.number]
     titles = [line for line in above if filled(line.cells)]
-    if filled(gap.cells) or len(titles) > MARGIN_ROWS or not all(map(_is_lone, titles)):
-        return False
-    # A CSV writer gives a row with one empty cell as "", and a column's name is seldom a phrase.
-    return len(gap.cells) != 1 or " " in titles[0].cells[0]
+    is_gap = not filled(gap.cells) and len(gap.cells) != 1  # A CSV writer gives an empty cell as "".
+    return is_gap and len(titles) <= MARGIN_ROWS and all(map(_is_lone, titles))
 
 
 def _outranks(row: Line, lone: Line, rows: Sequence[Line]) -> bool:
@@ -138,12 +146,15 @@ def _heads_table(header: Line, rows: Sequence[Line]) -> bool:
     return 2 * below.count(len(header.cells)) > len(below)
 
 
-def _rival(header: Line, rows: Sequence[Line], data: DataSettings) -> Line | None:
+def _rival(header: Line, top: Sequence[Line], data: DataSettings) -> Line | None:
     """Another line that could be the header. Line 0 stands for none."""
+    rows = filled_rows(top, data)
     above = [row for row in rows if row.number < header.number]
     below = [row for row in rows if row.number > header.number]
-    if not header.number and _stands_out(rows):
-        return rows[0]
+    if not header.number:
+        return rows[0] if _stands_out(rows) else _header_below(below)
+    if rival := _header_of_rows_among([row for row in top if row.number < header.number], data):
+        return rival
     is_plain = is_plainly_header(header)
     for row in above:
         if _names_columns(row, data) and not (
@@ -152,12 +163,38 @@ def _rival(header: Line, rows: Sequence[Line], data: DataSettings) -> Line | Non
             return row
     if above and not (is_plain or _is_lone(header) or _heads_table(header, rows)):
         return above[0]
-    for row in below[:1] if _is_lone(header) and is_plural(header) else ():
-        if _is_lone(row) and _names_columns(row, data):
-            return row
+    if _is_lone(header) and header.cells[0] and (rival := _table_under_title(header, below)):
+        return rival
     if is_number(header.cells[0]) and (above or not _says_prompt(header)):  # As a row's id would be.
         return above[0] if above else Line(0, [])
-    for row in () if _says_prompt(header) else below[:MARGIN_ROWS]:
+    return None if _says_prompt(header) else _header_below(below)
+
+
+def _header_of_rows_among(above: Sequence[Line], data: DataSettings) -> Line | None:
+    """Lines that would run if the file ended with them must not turn into a title when it grows."""
+    rows = [row for row in filled_rows(above, data) if not opens_like_comment(row.cells[0])]
+    if header := find_header(above, data):
+        return header if rows and rows[-1].number > header.number else None
+    return Line(0, []) if rows and is_by_number(data) else None
+
+
+def _table_under_title(title: Line, below: Sequence[Line]) -> Line | None:
+    """A lone cell such as "Prompts" may be the title of a table whose columns we do not know."""
+    is_capitalised = title.cells[0][0].isupper() and not _says_prompt(title)
+    for position, row in enumerate(below[:MARGIN_ROWS]):
+        text = ",".join(row.cells).rstrip(",")
+        is_first, is_apart = position == 0, row.number > title.number + position + 1
+        is_above_index = is_first and text[0] in ",;|\t"
+        has_names = is_plural(title) and (_has_bare_delimiter(text) or (is_first and _is_word(text)))
+        if is_above_index or has_names or (is_capitalised and (is_apart or is_known(text))):
+            return row
+        if "\n" in text:  # Then line numbers do not show a gap.
+            break
+    return None
+
+
+def _header_below(below: Sequence[Line]) -> Line | None:
+    for row in below[:MARGIN_ROWS]:
         cells = filled(row.cells)
         if any(map(is_prompt_name, cells)) and (len(cells) == 1 or sum(map(is_known, cells)) > 1):
             return row
