@@ -16,6 +16,9 @@ def _photo(number: int) -> Image.Image:
 
 
 def picture(row: int) -> Image.Image:
+    if counter := os.environ.get("BENCHMARK_COUNT"):  # It gains a byte for each picture, from any process.
+        with open(counter, "ab") as file:
+            file.write(b".")
     return _photo(row % PHOTOS)
 
 
