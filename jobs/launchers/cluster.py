@@ -1,13 +1,14 @@
 """What Slurm and Ray share: the nodes' platform, how many tasks have work, and the command of each."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import chain, islice
 
 from jobs.plan.chunking import plan_chunks
 from jobs.plan.points import COMMAND_VARIABLE, Invocation
 from jobs.plan.resume import Verdict
 from jobs.store import Store
-from jobs.store.chunks import Grid
+from jobs.store.chunks import Chunk, Grid
 from jobs.store.progress import list_parts, published_tally
 from jobs.workers.placement import ATTEMPT_VARIABLE, TASKS_VARIABLE
 
@@ -19,21 +20,23 @@ def on_platform(invocation: Invocation, platform: str) -> Invocation:
 
 def tasks_with_work(verdicts: Sequence[Verdict], workers: int) -> int:
     """A task claims whole chunks, so any more tasks than chunks would only wait in the queue."""
-    chunks = sum(_unfinished_chunks(verdict, workers) for verdict in verdicts)
-    if 0 < chunks < workers:
-        print(f"Only {chunks:,} of the {workers:,} tasks could get any work, so no more are started.")
-    return min(chunks, workers)
+    chunks = chain.from_iterable(_unfinished_chunks(verdict, workers) for verdict in verdicts)
+    tasks = len(list(islice(chunks, workers)))
+    if 0 < tasks < workers:
+        print(f"Only {tasks:,} of the {workers:,} tasks could get any work, so no more are started.")
+    return tasks
 
 
-def _unfinished_chunks(verdict: Verdict, workers: int) -> int:
+def _unfinished_chunks(verdict: Verdict, workers: int) -> Iterator[Chunk]:
     run, rows, samples = verdict.run, verdict.rows, verdict.draft.samples
     if run is None:
-        tiers = plan_chunks(verdict.task, verdict.input, rows, samples, workers)
-        return sum(1 for _ in Grid(tiers, rows, samples))
-    listings = list_parts(run, audit=True)
-    chunks = Grid(run.manifest.tiers, rows, samples)
-    tallies = ((chunk, published_tally(run, chunk, listings.get(chunk.name))) for chunk in chunks)
-    return sum(tally.records < chunk.size or bool(tally.failures) for chunk, tally in tallies)
+        yield from Grid(plan_chunks(verdict.task, verdict.input, rows, samples, workers), rows, samples)
+        return
+    parts = list_parts(run, audit=True)
+    for chunk in Grid(run.manifest.tiers, rows, samples):
+        tally = published_tally(run, chunk, parts.get(chunk.name))
+        if tally.records < chunk.size or tally.failures:
+            yield chunk
 
 
 def task_invocation(invocation: Invocation, root: Store) -> Invocation:

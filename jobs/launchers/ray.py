@@ -3,6 +3,7 @@
 import os
 import secrets
 import site
+import socket
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
@@ -62,6 +63,8 @@ def connect(settings: RaySettings) -> Iterator["Cluster"]:
         with patch.dict(os.environ, environment):
             import ray
 
+            if address == "local":  # If Ray was imported before, it has read that variable already.
+                stack.enter_context(patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False))
             if not ray.is_initialized():  # A notebook may have connected already.
                 try:
                     ray.init(address, logging_level="ERROR", **options)
@@ -98,7 +101,7 @@ class Cluster:
         workers = room if draft.job.config.workers == "auto" else int(draft.job.config.workers)
         tasks = tasks_with_work(verdicts, workers) or 1
         self._require_shared(draft.root, draft.job.data.path, list(nodes))
-        if gpus:
+        if gpus:  # Their share of any node's cores, or else the most cores with which all tasks fit.
             cpus = max(1, min(int(has["CPU"] * gpus // has[kind]) for has in nodes.values()))
         else:
             counts = [int(has["CPU"]) for has in nodes.values()]
@@ -138,10 +141,14 @@ class Cluster:
         for node, place in zip(nodes, missing, strict=True):
             if place:
                 setting = f"data.path={place}" if place in paths else f"output.dir={root}"
-                raise SettingsError(
-                    f"The Ray node {self.nodes[node]['NodeManagerHostname']} does not share {setting}.\n"
-                    "Use a shared file system, or object storage such as s3://BUCKET/FOLDER."
-                )
+                raise _not_shared(self.nodes[node]["NodeManagerHostname"], setting)
+
+
+def _not_shared(host: str, setting: str) -> SettingsError:
+    return SettingsError(
+        f"The Ray node {host} does not share {setting}.\n"
+        "Use a shared file system, or object storage such as s3://BUCKET/FOLDER."
+    )
 
 
 def _probe(folder: Store, name: str, paths: Sequence[str]) -> str | None:
@@ -156,8 +163,10 @@ def _work(invocation: Invocation, directory: str, environment: dict[str, str]) -
     os.environ.update(environment)
     with suppress(OSError):
         os.chdir(directory)
-    verdicts = [examine(draft) for draft in draft_all(invocation)]
-    draft = verdicts[0].draft
+    drafts = draft_all(invocation)
+    draft, verdicts = drafts[0], [verdict for verdict in map(examine, drafts) if verdict.run]
+    if not verdicts:  # The node has joined since the probe, and would fill a run that nobody sees.
+        raise _not_shared(socket.gethostname(), f"output.dir={draft.root}")
     with closing(QuietMeter()) as meter:
         plans, _ = open_plans(invocation, verdicts)
         outcome = Supervisor(plans, draft.job.config, draft.attempt.id, draft.root, meter).run()
@@ -170,7 +179,7 @@ def _watch(tasks: list[Any], plans: Sequence[Plan], meter: Meter) -> Outcome:
     """Progress is read from the runs, where a task that Ray has restarted counts nothing twice."""
     import ray
 
-    outcome, began, pause, is_finished = Outcome(), time.monotonic(), 0.5, False
+    outcome, began, is_finished = Outcome(), time.monotonic(), False
     before = [progress_of(plan.run, audit=False) for plan in plans]
     done, failed = sum(each.done for each in before), sum(each.failed for each in before)
     first, look_at = done, 0.0
@@ -184,6 +193,8 @@ def _watch(tasks: list[Any], plans: Sequence[Plan], meter: Meter) -> Outcome:
             meter.advance(counts[0] - done, counts[1] - failed)
         done, failed = counts
         outcome.generated, outcome.seconds = done - first, time.monotonic() - began
+        if not outcome.generated:
+            outcome.starting_seconds = outcome.seconds
         return all(each.is_finished for each in now)
 
     with catching_signals(outcome):
@@ -194,7 +205,8 @@ def _watch(tasks: list[Any], plans: Sequence[Plan], meter: Meter) -> Outcome:
                     _add(outcome, task, plans)
                 if (started := time.monotonic()) > look_at:
                     is_finished = look()
-                    look_at = time.monotonic() + max(pause, 20 * (time.monotonic() - started))
+                    # A large run takes longer to read, and is read less often.
+                    look_at = time.monotonic() + max(0.5, 20 * (time.monotonic() - started))
                 meter.refresh()
         finally:
             for task in tasks:

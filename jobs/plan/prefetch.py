@@ -1,5 +1,6 @@
 """Fetching what a job needs from the hub, once, for nodes that cannot reach it or must not crowd it."""
 
+import os
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -30,10 +31,16 @@ def uses_hub(task: Task, input: Input) -> bool:
     return bool(hub_models(task) or hub_loras(task)) or _reads_hub(input)
 
 
-def is_fetched(plan: Plan) -> bool:
-    """Whether a worker can fill this plan with no call to the hub."""
-    if needs_hub(plan.task):
-        return False
+def hub_environment(plans: Sequence[Plan]) -> dict[str, str]:
+    """For their workers. Online, libraries ask about files that they have, and stall behind a firewall."""
+    has_models = any(hub_models(plan.task) or hub_loras(plan.task) for plan in plans)
+    if os.getenv("HF_HUB_OFFLINE") or not has_models or any(needs_hub(plan.task) for plan in plans):
+        return {}
+    readers = {(id(plan.input.source), plan.run.manifest.rows): plan for plan in plans}
+    return {"HF_HUB_OFFLINE": "1"} if all(map(_has_its_input, readers.values())) else {}
+
+
+def _has_its_input(plan: Plan) -> bool:
     if plan.task.preset.takes_images and not isinstance(plan.input.source, FileSource):
         return False  # An earlier run takes its pictures from its own input, wherever that is.
     return not _reads_hub(plan.input) or is_whole(_input_key(plan.input, plan.run.manifest.rows))

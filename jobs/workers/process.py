@@ -13,7 +13,6 @@ from pathlib import Path
 
 import psutil
 
-from jobs.plan.prefetch import is_fetched, uses_hub
 from jobs.store import Store
 from jobs.store.leases import Leases, WorkerId
 from jobs.workers.memory import memory_advice, memory_kills
@@ -58,7 +57,6 @@ class WorkerProcess:
                 [sys.executable, "-P", "-m", "jobs.workers.worker", str(theirs.fileno())],
                 env=_DEFAULT_ENVIRONMENT
                 | os.environ
-                | self._hub_environment()
                 | self._placement.environment
                 | {"PYTHONPATH": search_path},
                 stdin=subprocess.DEVNULL,
@@ -68,13 +66,6 @@ class WorkerProcess:
                 start_new_session=True,
             )
         self.tell(self.config)
-
-    def _hub_environment(self) -> dict[str, str]:
-        """Online, libraries ask about files that they have. Behind a firewall, each question stalls."""
-        plans = self.config.plans
-        if os.getenv("HF_HUB_OFFLINE") or not any(uses_hub(plan.task, plan.input) for plan in plans):
-            return {}
-        return {"HF_HUB_OFFLINE": "1"} if all(map(is_fetched, plans)) else {}
 
     @property
     def clues(self) -> str:

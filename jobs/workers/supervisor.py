@@ -10,6 +10,7 @@ from multiprocessing.connection import wait
 
 from jobs.plan.config import Config
 from jobs.plan.plan import Plan
+from jobs.plan.prefetch import hub_environment
 from jobs.store import Store
 from jobs.store.directories import log_folder
 from jobs.store.leases import WorkerId
@@ -17,6 +18,7 @@ from jobs.workers.messages import STOP_SIGNALS, Activity, Failure, HandedOver, S
 from jobs.workers.meter import Meter
 from jobs.workers.placement import cluster_tasks, place_workers
 from jobs.workers.process import WorkerProcess
+from pipelines.engines.downloads import note_loaded
 
 _START_SECONDS = 120.0  # For Python to start, however short `hang_seconds` is.
 _STOP_SECONDS = 6.0
@@ -41,6 +43,7 @@ class Supervisor:
         self._plans, self._config, self._root, self._meter = plans, config, root, meter
         self._attempt = attempt
         self._directories = {plan.run.directory for plan in plans}
+        self._not_yet_loaded = {plan.run.directory: plan for plan in in_loading_order(plans)}
         self._workers: list[WorkerProcess] = []
         self._stop_by: float | None = None
         self._outcome = Outcome()
@@ -50,9 +53,11 @@ class Supervisor:
         config = self._config
         placements = place_workers(config.workers, [plan.task for plan in self._plans])
         plans, peers = in_loading_order(self._plans), len(placements) * cluster_tasks()
+        offline = hub_environment(plans)
         with catching_signals(self._outcome):
             try:
                 for placement in placements:
+                    placement = replace(placement, environment=placement.environment | offline)
                     name = WorkerId.new(config.lease_seconds)
                     settings = WorkerConfig(plans, name, self._attempt, peers, placement.cores, config.wait)
                     self._workers.append(WorkerProcess(settings, placement, log_folder(self._root)))
@@ -71,6 +76,8 @@ class Supervisor:
     def _tend(self, worker: WorkerProcess) -> None:
         has_exited = worker.process.poll() is not None
         for event in worker.events():
+            if isinstance(event, Saved) and event.done:
+                self._note_loaded(event.directory)
             match event:
                 case Saved(directory, done, failed) if directory in self._directories:
                     self._outcome.generated += done
@@ -94,6 +101,12 @@ class Supervisor:
             self._replace(worker, hung=not has_exited)
         elif worker.goodbye:
             time.sleep(0.01)  # Its closed connection would end every wait at once.
+
+    def _note_loaded(self, directory: Store) -> None:
+        """So that later workers with this cache leave the hub alone."""
+        if plan := self._not_yet_loaded.pop(directory, None):
+            for step in plan.steps:
+                note_loaded(step.task)
 
     def _is_overdue(self, worker: WorkerProcess) -> bool:
         silence = time.monotonic() - worker.heard

@@ -15,11 +15,14 @@ from pathlib import Path
 from typing import Any
 
 from pipelines.engines import engine_kind, is_users_class
+from pipelines.engines.chat.fetching import FORMAT_OPTIONS
 from pipelines.engines.diffusers.lora import HubLora
 from pipelines.engines.folders import checkpoint_folder
 from pipelines.engines.pins import asking_hub, hub_commit, hub_loras, hub_models, hub_stages, pin_lora
 from pipelines.settings import StageSettings, Task
 
+# The options with which an engine reads other files of the same commit.
+_FILE_OPTIONS = ("load", *FORMAT_OPTIONS)
 _HUB_ID = re.compile(r"[\w.-]+/[\w.-]+")
 
 
@@ -32,7 +35,7 @@ def fetch(task: Task) -> Iterator[str]:
             alone = replace(task, ar=pinned, dit=None) if name == "ar" else replace(task, ar=None, dit=pinned)
             with asking_hub(f"{name}.model={stage.model} is not a folder", "a model that can be fetched"):
                 folder = (engine_kind(str(stage.engine)).fetch or checkpoint_folder)(alone)
-            write_note(_contents_key(pinned), [str(file) for file in folder.rglob("*") if file.is_file()])
+            _note_model(pinned, folder)
         write_note(["commit", stage.model, stage.revision], commit)
         yield f"{stage.model}@{commit}"
     for source in hub_loras(task):
@@ -42,6 +45,31 @@ def fetch(task: Task) -> Iterator[str]:
         write_note(["lora files", pin], [str(lora.download())])
         write_note(["lora", source], pin)
         yield pin
+
+
+def note_loaded(task: Task) -> None:
+    """A task that has given a result has all its files, as after a fetch."""
+    for stage in hub_models(task).values():
+        marker = _cached_file(
+            str(stage.model), str(engine_kind(str(stage.engine)).hub_marker), stage.revision
+        )
+        if marker and not is_whole(_contents_key(stage)):
+            _note_model(stage, marker.parent)
+    for pin in hub_loras(task):
+        lora = HubLora.named(pin)
+        if lora and lora.file and (file := _cached_file(lora.repo, lora.file, lora.revision)):
+            write_note(["lora files", pin], [str(file)])
+
+
+def _cached_file(repo: str, name: str, commit: str | None) -> Path | None:
+    from huggingface_hub import try_to_load_from_cache
+
+    found = commit and try_to_load_from_cache(repo, name, revision=commit)
+    return Path(found) if isinstance(found, str) else None
+
+
+def _note_model(stage: StageSettings, folder: Path) -> None:
+    write_note(_contents_key(stage), [str(file) for file in folder.rglob("*") if file.is_file()])
 
 
 def fetched_commit(stage: StageSettings) -> str | None:
@@ -79,7 +107,7 @@ def _may_name_other_models(stage: StageSettings) -> bool:
 
 
 def _contents_key(stage: StageSettings) -> list[Any]:
-    return ["files", stage.model, stage.revision, stage.engine, stage.options.get("load")]
+    return ["files", stage.model, stage.revision, stage.engine, *map(stage.options.get, _FILE_OPTIONS)]
 
 
 def is_whole(key: list[Any]) -> bool:

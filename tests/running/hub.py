@@ -56,6 +56,8 @@ class Handler(BaseHTTPRequestHandler):
                 self.answer(
                     200, json.dumps({"id": "owner/style", "sha": commit, "siblings": siblings}).encode()
                 )
+            case ["api", "models", "owner", "style", "tree", _, _]:  # Of a folder. None is listed.
+                self.answer(404, b"", {"X-Error-Code": "EntryNotFound"})
             case ["owner", "style", "resolve", revision, *parts]:
                 self.send_file(self.commit(revision), "/".join(parts))
             case _:
@@ -68,7 +70,7 @@ class Handler(BaseHTTPRequestHandler):
 
     def send_file(self, commit, name):
         if (content := self.server.commits[commit].get(name)) is None:
-            return self.answer(404, b"", {"X-Error-Code": "EntryNotFound"})
+            return self.answer(404, b"", {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})
         if self.command == "GET":
             self.server.downloads.append(name)
         self.answer(200, content, {"X-Repo-Commit": commit, "ETag": hashlib.sha256(content).hexdigest()})

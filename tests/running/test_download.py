@@ -96,6 +96,18 @@ def test_after_a_download_a_task_makes_no_call_and_takes_that_commit(job, hub, e
 
 
 @pytest.mark.slow
+def test_a_run_that_has_loaded_its_model_once_needs_no_download(job, hub):
+    from tests.ar import tiny
+
+    job.write(2)
+    tiny.text_model(job.folder / "model")
+    hub.push(files_in(job.folder / "model"))
+    assert "1 of 1 done" in job.start(*CHAT, "data.limit=1").communicate()[0]
+    run_as_task(job, hub, *CHAT)
+    assert job.status()["done"] == 2
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("path", "files"),
     [

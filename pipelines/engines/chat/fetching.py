@@ -6,7 +6,8 @@ from pathlib import Path
 from pipelines.settings import Task
 
 _OTHER_RUNTIMES = ["original/*", "metal/*", "onnx/*", "*.onnx", "*.h5", "*.msgpack", "*.ot", "*.tflite"]
-_SAME_WEIGHTS = ["pytorch_model*.bin", "consolidated*"]
+_SAME_WEIGHTS = ["pytorch_model*.bin", "consolidated*", "*.gguf"]
+FORMAT_OPTIONS = ("load_format", "config_format", "tokenizer_mode", "use_safetensors", "variant", "gguf_file")
 
 
 def fetch(task: Task) -> Path:
@@ -22,6 +23,6 @@ def fetch(task: Task) -> Path:
     has_usual_files = "tokenizer_config.json" in names and any(
         fnmatch(n, "model*.safetensors") for n in names
     )
-    if not has_usual_files or task.ar.options.keys() & {"load_format", "config_format", "use_safetensors"}:
+    if not has_usual_files or task.ar.options.keys() & FORMAT_OPTIONS:
         snapshot_download(model, revision=revision, ignore_patterns=_OTHER_RUNTIMES)
     return folder
