@@ -79,10 +79,12 @@ def submit_job(invocation: Invocation, verdicts: Sequence[Verdict], site: Site) 
 
 
 def _gpus_per_task(verdicts: Sequence[Verdict], site: Site) -> int:
-    asked, tasks = verdicts[0].draft.job.config.slurm.gpus, [verdict.task for verdict in verdicts]
+    settings, tasks = verdicts[0].draft.job.config.slurm, [verdict.task for verdict in verdicts]
     on_gpus = [task for task in tasks if task.platform != "cpu" and computes_here(task) and site.has_gpus]
     needed = max((task.devices_needed for task in on_gpus), default=0)
-    if asked is not None and asked < needed:
+    # A deploy file places the stages itself, and a flag may ask for the GPUs in another way.
+    is_need_known = not any(task.deploy_config for task in tasks) and not user_asks_for("gpus", settings)
+    if (asked := settings.gpus) is not None and asked < needed and is_need_known:
         raise SettingsError(
             f"slurm.gpus={asked} is too few: each task needs {needed}. "
             "Unset it, or shorten ar.devices and dit.devices."

@@ -130,6 +130,17 @@ def test_after_a_download_a_task_reads_a_dataset_with_no_call(job, monkeypatch, 
     assert [row["text"].partition(" ")[2] for row in job.rows()] == [str(RED), str(BLUE)]
 
 
+@pytest.mark.slow
+def test_a_text_models_adapter_is_fetched_with_its_config(job, hub):
+    adapter = {"tuned/adapter_model.safetensors": b"lora", "tuned/adapter_config.json": b'{"r": 2}'}
+    hub.push(FILES | adapter)
+    (job.folder / "base").mkdir()
+    command = (*CHAT, "++ar.model=base", "ar.lora=owner/style/tuned")
+    download(job, *command)
+    assert sorted(hub.downloads) == sorted(adapter)
+    assert not needs_hub(job, *command)
+
+
 def test_a_job_with_a_local_model_needs_nothing(job):
     from jobs.download import main
 

@@ -207,6 +207,9 @@ def test_settings_are_checked_for_the_gpu_nodes(job):
         assert code == 0 and "on platform cuda" in output
     code, output = job.run(*demo, "dit.devices=[0,1]", "slurm.gpus=1")
     assert code == 2 and "slurm.gpus=1 is too few" in output
+    (job.folder / "deploy.yaml").write_text("{}")
+    assert job.run(*demo, "dit.devices=[0,1]", "slurm.gpus=1", "deploy_config=deploy.yaml").code == 0
+    assert job.run(*demo, "slurm.gpus=0", "slurm.flags=['--gpus=a100:1']").code == 0
     assert "needs an accelerator" in job.run(*demo, "dit.options.offload=model", "slurm.gpus=0").output
 
 
