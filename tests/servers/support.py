@@ -53,6 +53,7 @@ class SmallServer(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}/v1"
         self.root, self.script = "owner/first", lambda body: None
+        self.prompt_tokens = lambda body: 5
         self.bodies, self.running, self.peak = [], 0, 0
         self.lock = threading.Lock()
         threading.Thread(target=self.serve_forever, args=[0.01]).start()
@@ -115,7 +116,10 @@ class _Handler(BaseHTTPRequestHandler):
             "message": message or {"content": f"{last_text(body)}|{body.get('seed')}"},
             "finish_reason": "stop",
         }
-        return {"choices": [choice], "usage": {"prompt_tokens": 5, "completion_tokens": 2}}
+        return {
+            "choices": [choice],
+            "usage": {"prompt_tokens": self.server.prompt_tokens(body), "completion_tokens": 2},
+        }
 
     def image(self, body):
         file, size = io.BytesIO(), tuple(map(int, body.get("size", "8x8").split("x")))

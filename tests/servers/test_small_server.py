@@ -10,6 +10,7 @@ import pytest
 from PIL import Image
 
 from pipelines.engines.openai import server as client
+from tests.ar import tiny
 from tests.servers.support import KEY, SmallServer, last_text
 
 pytestmark = pytest.mark.server
@@ -254,3 +255,31 @@ def test_pictures_reach_the_server_pixel_for_pixel(job, server, count):
     for sent in shown, edited["image" if count == 1 else "image[]"]:
         assert [each.tobytes() for each in sent] == [each.tobytes() for each in pictures]
     assert (edited["seed"], edited["strength"]) == ("0", "0.5") and "猫" in edited["prompt"]
+
+
+def test_a_batch_line_is_sent_whole_and_in_the_form_of_openais_spec(job, server):
+    from openai.types.chat.completion_create_params import CompletionCreateParamsNonStreaming as Spec
+    from pydantic import TypeAdapter
+
+    own = {
+        "messages": tiny.TOOL_TURNS,
+        "tools": tiny.TOOLS,
+        "tool_choice": "required",
+        "seed": 9,
+        "stop": ["x"],
+    }
+    own |= {"response_format": tiny.RESPONSE_FORMAT, "logit_bias": {"7": 2}, "reasoning_effort": "low"}
+    job.input.write_text(json.dumps({"body": own | {"model": "other", "max_tokens": 3, "top_p": 0.1}}) + "\n")
+    server.script = lambda body: {"content": None, "tool_calls": [tiny.CALL]}
+    server.prompt_tokens = lambda body: len(str(body))
+    assert chat(job, server, "ar.top_p=0.5").code == 0
+    sent, (row,) = server.bodies[-1], job.rows()
+    assert sent == own | {"model": "served", "max_completion_tokens": 3, "top_p": 0.5}
+    assert sent.keys() <= Spec.__annotations__.keys()
+    checked = (spec := TypeAdapter(Spec)).validate_python(sent)
+    assert spec and len([*checked["messages"], *checked["tools"]]) == 4  # Lists are checked as they are read.
+    assert (json.loads(row["tool_calls"]), row["finish_reason"]) == ([tiny.CALL], "tool_calls")
+
+    server.prompt_tokens = lambda body: len(str(body["messages"]))
+    code, output = chat(job, server, "output.dir=without")
+    assert code == 2 and "does not show to this model" in output

@@ -1,9 +1,11 @@
 """What the chat engines share: everything but the decoding itself."""
 
+import os
 from collections.abc import Mapping
 from typing import Any
 
 from pipelines.contract import Request
+from pipelines.engines.diffusers.lora import HubLora
 from pipelines.settings import ArSettings, Task
 from prompt_utils.conversation import SAMPLING_FIELDS, TEMPLATE_FIELDS, TURN_FIELDS
 from prompt_utils.dialogue import built_in_wording
@@ -39,6 +41,8 @@ def check(task: Task, set_elsewhere: Mapping[str, str]) -> None:
     assert task.ar is not None
     _check_choices(task.ar, task.preset)
     _check_options(task.ar.options, set_elsewhere)
+    if (lora := task.ar.lora) and not (HubLora.named(lora) or os.path.exists(os.path.expanduser(lora))):
+        raise SettingsError(f"ar.lora={lora} is not a folder, nor a hub id.")
     if task.platform == "cpu" and task.ar.devices not in (None, [0]):
         raise SettingsError("ar.devices names accelerators, and this job runs on platform=cpu. Unset it.")
 
