@@ -1,7 +1,7 @@
 """Pick each row's next token from its own random stream, so that its batch mates do not matter."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -53,3 +53,13 @@ def draw(logits: torch.Tensor, generators: Sequence[torch.Generator]) -> torch.T
     for row, generator in zip(noise, generators, strict=True):
         row.exponential_(generator=generator)
     return logits.softmax(-1).div_(noise).argmax(-1)
+
+
+def says_stop(ids: list[int], start: int, stops: Sequence[str], decode: Callable[[list[int]], str]) -> bool:
+    """Whether the reply, which begins at `start`, has just written one of the stop strings."""
+    if not stops:
+        return False
+    # A token is at least a byte. The spare ones absorb a tokenizer's habit of dropping a leading space.
+    reach = max(len(stop.encode()) for stop in stops) + 2
+    tail = decode(ids[max(start, len(ids) - reach) :])
+    return any(stop in tail for stop in stops)

@@ -1,7 +1,6 @@
 """Stream requests through a pipeline, in batches that shrink when they fail."""
 
 import logging
-import math
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass
@@ -20,6 +19,7 @@ from pipelines.engines.diffusers.encoding import Encoders, Unbatchable, UnevenPr
 from pipelines.engines.diffusers.loading import denoiser_of, load_pipeline, memory_advice
 from pipelines.engines.diffusers.options import Options, dit_of
 from pipelines.engines.diffusers.results import WRONG_SIZE, read_results
+from pipelines.engines.halving import BatchLimit
 from pipelines.settings import Task
 from prompt_utils.errors import RowError, SettingsError
 
@@ -48,7 +48,7 @@ class DiffusersEngine:
     def stream(self, requests: Iterable[Request], task: Task) -> Iterator[Result]:
         self._task = task
         self._arguments = Arguments(self.pipe, task)
-        self._fitting: dict[int, int] = {}  # Batch sizes by pixels per image, after running out of memory.
+        self._limits: dict[int, BatchLimit] = {}  # By pixels per image.
         self._has_drawn = False
         self._use_loras(list(dit_of(task).lora or ()))
         try:
@@ -91,8 +91,11 @@ class DiffusersEngine:
     def _batch_size(self, drawing: Drawing) -> int:
         if not self._batches or drawing.group is None:
             return 1
-        wanted = dit_of(self._task).batch_size or default_batch_size(drawing.pixels, self._task.platform)
-        return self._fitting.get(drawing.pixels, wanted)
+        return self._limit(drawing.pixels).size
+
+    def _limit(self, pixels: int) -> BatchLimit:
+        wanted = dit_of(self._task).batch_size or default_batch_size(pixels, self._task.platform)
+        return self._limits.setdefault(pixels, BatchLimit(wanted))
 
     def _draw(self, batch: list[Drawing]) -> Iterator[Result]:
         while batch:
@@ -115,10 +118,12 @@ class DiffusersEngine:
         if len(batch) == 1:
             if not (failure.refusal and self._has_drawn):
                 self._require_a_working_pipeline()
+            if failure.out_of_memory:
+                self._limit(batch[0].pixels).restore()
             cause = "out of memory" if failure.out_of_memory else "drawing failed"
             yield Result(batch[0].request.key, error=f"{cause}: {failure.message}")
         elif failure.out_of_memory:
-            self._fitting[batch[0].pixels] = math.ceil(len(batch) / 2)
+            self._limit(batch[0].pixels).halve(len(batch))
             yield from self._draw(batch)
         else:
             any_failed = False

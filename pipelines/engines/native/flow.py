@@ -8,12 +8,13 @@ from itertools import chain, islice
 
 from pipelines.contract import Key, Request, Result
 from pipelines.engines.devices import is_out_of_memory
+from pipelines.engines.halving import BatchLimit, too_big
 from pipelines.engines.native.rows import Intake, Row
 
 log = logging.getLogger(__name__)
 
 Stage = Callable[[Iterator[Row], int], Iterator[Row]]  # Takes a batch size. Each call starts afresh.
-_TOO_BIG = "out of memory: the row does not fit alone. Shorten it, or give the model more devices."
+_TOO_BIG = too_big("Shorten it, or give the model more devices.")
 
 
 @dataclass(frozen=True)
@@ -41,8 +42,9 @@ class Flow:
 
     def stream(self, batch_sizes: tuple[int, int]) -> Iterator[Result]:
         """`batch_sizes` are for writing and for drawing."""
-        (writing, drawing), one_by_one = batch_sizes, False
+        limits, one_by_one = [BatchLimit(size) for size in batch_sizes], False
         while True:
+            writing, drawing = (limit.size for limit in limits)
             try:
                 yield from self._attempt(writing, drawing, one_by_one)
                 if one_by_one and self._entries:
@@ -56,11 +58,13 @@ class Flow:
             if self._entries == 1:
                 ticket = self._unfinished.pop(self._newest)
                 yield replace(ticket.written or Result(self._newest), error=_TOO_BIG)
-                (writing, drawing), one_by_one = batch_sizes, False  # That row was to blame.
+                one_by_one = False
+                for limit in limits:
+                    limit.restore()
             else:
                 one_by_one = max(writing, drawing) == 1  # Even then, each device has had a row of its own.
-                rows = len(self._unfinished)
-                writing, drawing = (max(1, min(size, rows) // 2) for size in (writing, drawing))
+                for limit in limits:
+                    limit.halve(len(self._unfinished))
 
     def _attempt(self, writing: int, drawing: int, one_by_one: bool) -> Iterator[Result]:
         self._entries = 0

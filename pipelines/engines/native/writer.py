@@ -10,7 +10,7 @@ from torch import Tensor
 from pipelines.contract import Thought
 from pipelines.engines.native.rows import Row
 from pipelines.engines.native.script import Script
-from pipelines.engines.sampling import Sampler, seeded
+from pipelines.engines.sampling import Sampler, says_stop, seeded
 from pipelines.hunyuan.attention import Cache
 from pipelines.hunyuan.decoder import Decoder
 from pipelines.hunyuan.prompt import Prompt, prefill
@@ -147,9 +147,7 @@ class Writer:
             yield row
 
     def _finish_reason(self, draft: Draft) -> str | None:
-        # A token is at least a byte, so a stop string that has just ended lies within this many.
-        tails = (self._text(draft.written[-len(stop.encode()) :]) for stop in self.stops)
-        if draft.last in self.decoding.stop_ids or any(map(str.__contains__, tails, self.stops)):
+        if draft.last in self.decoding.stop_ids or says_stop(draft.written, 0, self.stops, self._text):
             return "stop"
         is_free = not (draft.due or self._is_sizing(draft))
         return "length" if is_free and len(draft.written) >= draft.budget else None

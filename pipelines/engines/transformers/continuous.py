@@ -10,7 +10,8 @@ import torch
 
 from pipelines.engines.chat.calls import Call, Completion
 from pipelines.engines.chat.checkpoint import Checkpoint, room_for_reply
-from pipelines.engines.devices import free_memory, is_out_of_memory
+from pipelines.engines.devices import free_memory
+from pipelines.engines.halving import BatchLimit, MemoryWatch
 from pipelines.engines.kv_store import Copy, Step
 from pipelines.engines.transformers import pictures
 from pipelines.engines.transformers.packing import PackedModel
@@ -47,7 +48,7 @@ class ContinuousDecoder:
         self._model = model
         self._checkpoint = checkpoint
         self._sampler = sampler
-        self._batch = self._largest_batch = batch
+        self._batch = BatchLimit(batch)
         self._step_tokens = 1024 if model.model.device.type == "cpu" else 8192
         self._store = model.new_store()
         self._store_tokens = min(
@@ -62,7 +63,7 @@ class ContinuousDecoder:
 
     @property
     def room(self) -> int:
-        return self._batch - len(self._waiting) - len(self._running())
+        return self._batch.size - len(self._waiting) - len(self._running())
 
     def accepts(self, call: Call) -> bool:
         if not call.images:
@@ -76,15 +77,10 @@ class ContinuousDecoder:
     @torch.inference_mode()
     def step(self) -> list[Completion]:
         copies = self._seat_rows()
-        exhausted = False
-        try:
+        with MemoryWatch() as memory:
             self._arrange_store(copies)
             self._advance()
-        except (RuntimeError, MemoryError) as error:
-            if not is_out_of_memory(error):
-                raise
-            exhausted = True  # Recover outside this block, whose traceback holds the step's tensors.
-        if exhausted:
+        if memory.ran_out:
             self._halve()
         done = [*self._failed, *(seat.row.completion for seat in self._seated if seat.row.completion)]
         self._failed = []
@@ -125,7 +121,7 @@ class ContinuousDecoder:
             max(seat.row.start + seat.row.budget for seat in seats) + 16,
         )
         slots = max(
-            len(seats), min(self._batch, len(seats) + len(self._waiting), self._store_tokens // length)
+            len(seats), min(self._batch.size, len(seats) + len(self._waiting), self._store_tokens // length)
         )
         self._store.resize(slots, max(longest, min(length, self._store_tokens // slots)), copies)
 
@@ -133,7 +129,7 @@ class ContinuousDecoder:
         """The rows that start in this step, and the slot from which each copies its prefix."""
         newcomers: list[_Seat] = []
         copied: dict[_Seat, int] = {}
-        if not self._waiting or len(running) >= self._batch:
+        if not self._waiting or len(running) >= self._batch.size:
             return newcomers, copied
         deferred: list[_Seat] = []
         stored = sorted((seat for seat in self._seated if seat.cached), key=_content)
@@ -142,7 +138,7 @@ class ContinuousDecoder:
         while (
             self._waiting
             and tokens < self._step_tokens
-            and len(running) + len(newcomers) + len(deferred) < self._batch
+            and len(running) + len(newcomers) + len(deferred) < self._batch.size
         ):
             if (seat := self._next_waiting()) is None:
                 continue
@@ -212,9 +208,9 @@ class ContinuousDecoder:
         if len(running) == self._store.slots == 1:
             self._failed.append(Completion(running[0].row.call, error=TOO_BIG))
             self._seated = []
-            self._batch = self._largest_batch  # That row was to blame.
+            self._batch.restore()
         else:
-            self._batch = max(1, min(self._batch, self._store.slots) // 2)
+            self._batch.halve(self._store.slots)
         self._start_over()
 
     def _start_over(self) -> None:

@@ -8,7 +8,8 @@ from torch.nn.utils.rnn import pad_sequence
 
 from pipelines.engines.chat.calls import Call, Completion
 from pipelines.engines.chat.checkpoint import Checkpoint, room_for_reply
-from pipelines.engines.devices import is_out_of_memory, without_cudnn_attention
+from pipelines.engines.devices import without_cudnn_attention
+from pipelines.engines.halving import BatchLimit, MemoryWatch
 from pipelines.engines.transformers import pictures
 from pipelines.engines.transformers.rows import TOO_BIG, Row, TokenSampler
 from prompt_utils.errors import RowError
@@ -25,7 +26,7 @@ class PaddedDecoder:
         self._model = model
         self._checkpoint = checkpoint
         self._sampler = sampler
-        self._batch = self._largest_batch = batch
+        self._batch = BatchLimit(batch)
         self._window = max(window, batch)
         self._waiting: list[Call] = []
         # Left padding shifts a row's tokens, unless the model is told their positions and heeds them.
@@ -46,23 +47,23 @@ class PaddedDecoder:
 
     def step(self) -> list[Completion]:
         self._waiting.sort(key=lambda call: (_kind(call), len(call.ids)))
-        calls = [call for call in self._waiting[: self._batch] if _kind(call) == _kind(self._waiting[0])]
+        calls = [call for call in self._waiting[: self._batch.size] if _kind(call) == _kind(self._waiting[0])]
         del self._waiting[: len(calls)]
         return self._run(calls)
 
     def _run(self, calls: list[Call]) -> list[Completion]:
         """Halve a batch that fails, until only the rows at fault do."""
         try:
-            with without_cudnn_attention():
+            with MemoryWatch(), without_cudnn_attention():
                 return self._generate(calls)
         except (RowError, _Unbatchable) as error:
             problem = str(error)
-        except (RuntimeError, MemoryError) as error:
-            if not is_out_of_memory(error):
-                raise
+        else:
             problem = TOO_BIG
-            # A row that fails alone was to blame, so the batch need not stay small.
-            self._batch = len(calls) // 2 or self._largest_batch
+            if len(calls) == 1:
+                self._batch.restore()
+            else:
+                self._batch.halve(len(calls))
         if len(calls) == 1:
             return [Completion(calls[0], error=problem)]
         half = len(calls) // 2

@@ -10,7 +10,8 @@ import torch
 import transformers
 
 from pipelines.engines.chat.calls import Call, Completion, TokenScores
-from pipelines.engines.sampling import Sampler, draw, seeded
+from pipelines.engines.halving import too_big
+from pipelines.engines.sampling import Sampler, draw, says_stop, seeded
 from pipelines.engines.transformers.grammar import Grammars
 from pipelines.engines.transformers.rules import build_rules, own_rules
 from prompt_utils.errors import SettingsError
@@ -25,7 +26,7 @@ _WARPERS = (
 _UNSUPPORTED = {"num_beams": 1, "guidance_scale": 1, "penalty_alpha": 0, "top_h": None, "dola_layers": None}
 # What `generate` takes where neither the checkpoint nor its caller sets a value.
 _DEFAULTS = {"top_k": 50, "top_p": 1.0, "repetition_penalty": 1.0}
-TOO_BIG = "out of memory: the row does not fit alone. Shorten it, or lower ar.max_tokens."
+TOO_BIG = too_big("Shorten it, or lower ar.max_tokens.")
 NOT_FINITE = "the model's scores are not finite: try ar.dtype=bfloat16 or float32"
 
 
@@ -149,20 +150,11 @@ def _append(row: Row, token: int, weights: Sequence[float], decode: Any) -> None
     row.ids.append(token)
     if row.penalty != 1:
         row.seen.add(token)
-    stopped = token in row.call.stop_ids or _says_stop(row, decode)
+    stopped = token in row.call.stop_ids or says_stop(row.ids, row.start, row.call.stop, decode)
     if stopped or len(row.ids) - row.start >= row.budget:
         row.completion = Completion(
             row.call, row.ids[row.start :], not stopped, row.prompt_tokens, weights, row.scores
         )
-
-
-def _says_stop(row: Row, decode: Any) -> bool:
-    if not row.call.stop:
-        return False
-    # A token is at least a byte. The spare ones absorb a tokenizer's habit of dropping a leading space.
-    reach = max(len(stop.encode()) for stop in row.call.stop) + 2
-    tail = decode(row.ids[max(row.start, len(row.ids) - reach) :])
-    return any(stop in tail for stop in row.call.stop)
 
 
 def _complete(generation: Any, extra: Mapping[str, Any]) -> Any:
