@@ -96,6 +96,18 @@ def test_after_a_download_a_task_makes_no_call_and_takes_that_commit(job, hub, e
 
 
 @pytest.mark.slow
+def test_a_run_that_has_loaded_its_model_once_needs_no_download(job, hub):
+    from tests.ar import tiny
+
+    job.write(2)
+    tiny.text_model(job.folder / "model")
+    hub.push(files_in(job.folder / "model"))
+    assert "1 of 1 done" in job.start(*CHAT, "data.limit=1").communicate()[0]
+    run_as_task(job, hub, *CHAT)
+    assert job.status()["done"] == 2
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("path", "files"),
     [
@@ -116,6 +128,17 @@ def test_after_a_download_a_task_reads_a_dataset_with_no_call(job, monkeypatch, 
         run_as_task(job, hub, *LOOK, f"data.path={path}")
         hub.shutdown()
     assert [row["text"].partition(" ")[2] for row in job.rows()] == [str(RED), str(BLUE)]
+
+
+@pytest.mark.slow
+def test_a_text_models_adapter_is_fetched_with_its_config(job, hub):
+    adapter = {"tuned/adapter_model.safetensors": b"lora", "tuned/adapter_config.json": b'{"r": 2}'}
+    hub.push(FILES | adapter)
+    (job.folder / "base").mkdir()
+    command = (*CHAT, "++ar.model=base", "ar.lora=owner/style/tuned")
+    download(job, *command)
+    assert sorted(hub.downloads) == sorted(adapter)
+    assert not needs_hub(job, *command)
 
 
 def test_a_job_with_a_local_model_needs_nothing(job):
