@@ -9,12 +9,15 @@ from typing import NoReturn
 from prompt_utils.errors import SettingsError
 from prompt_utils.redaction import redact
 
+_COMMANDS = ("generate", "download", "status", "score", "report", "export")
+MODULES = {command: f"jobs.{command}" for command in _COMMANDS} | {"redo": "jobs.evaluation.redo"}
+
 
 def program(command: str) -> str:
     """As this user starts it. One whose own `jobs` folder hides ours has to type `genbatch`."""
-    return (
-        f"genbatch {command}" if os.path.basename(sys.argv[0]) == "genbatch" else f"python -m jobs.{command}"
-    )
+    if os.path.basename(sys.argv[0]) == "genbatch":
+        return f"genbatch {command}"
+    return f"python -m {MODULES[command]}"
 
 
 def run_command(main: Callable[[Sequence[str]], int], arguments: Sequence[str] | None = None) -> NoReturn:

@@ -18,10 +18,10 @@ from prompt_utils.redaction import redact, without_secrets
 
 _EXAMPLES = """\
 examples:
-  python -m jobs.generate +modality=text2img
-  python -m jobs.generate +modality=text2img model=flux2_klein data.path=prompts.jsonl samples=4
-  python -m jobs.generate +modality=img2text model=qwen3_vl data.path=photos/ prompt="Describe it."
-  python -m jobs.generate -m +modality=text2img model=demo dit.guidance=1,3,5 output.dir=outputs/sweep
+  COMMAND +modality=text2img
+  COMMAND +modality=text2img model=flux2_klein data.path=prompts.jsonl samples=4
+  COMMAND +modality=img2text model=qwen3_vl data.path=photos/ prompt="Describe it."
+  COMMAND -m +modality=text2img model=demo dit.guidance=1,3,5 output.dir=outputs/sweep
 
 exit codes: 0 done, 1 fatal, 2 bad settings or input, 3 done with failed rows"""
 
@@ -79,7 +79,13 @@ def main(arguments: Sequence[str]) -> int:
     refuse_expanded_braces(arguments)
     invocation, options, usage = parse_arguments(arguments)
     if options.help:
-        print(usage, _choices(invocation.config_dirs), "", _EXAMPLES, sep="\n")
+        print(
+            usage,
+            _choices(invocation.config_dirs),
+            "",
+            _EXAMPLES.replace("COMMAND", program("generate")),
+            sep="\n",
+        )
         return 0
     if options.cfg:
         configs = [without_secrets(asdict(point.config)) for point in expand(invocation)]

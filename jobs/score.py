@@ -22,9 +22,9 @@ scorers:
   a.b.c    your own function, from a row (a dict with `prompt`, `image`, `text`...) to a number
 
 examples:
-  python -m jobs.score outputs/sweep --scorer vqa --by tag
-  python -m jobs.score outputs/sweep --scorer vqa ar.model=Qwen/Qwen3-VL-8B-Instruct workers=8
-  python -m jobs.score outputs/ocr --scorer cer --reference transcript
+  COMMAND outputs/sweep --scorer vqa --by tag
+  COMMAND outputs/sweep --scorer vqa ar.model=Qwen/Qwen3-VL-8B-Instruct workers=8
+  COMMAND outputs/ocr --scorer cer --reference transcript
 
 exit codes: 0 all scored, 1 fatal, 2 bad settings, 3 some samples failed, are missing or have no score"""
 
@@ -33,7 +33,7 @@ def main(arguments: Sequence[str]) -> int:
     parser = argparse.ArgumentParser(
         prog=program("score"),
         description=__doc__,
-        epilog=_EPILOG,
+        epilog=_EPILOG.replace("COMMAND", program("score")),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     add = parser.add_argument

@@ -87,7 +87,7 @@ class RedoCommands:
             return f"{self._generate} {shlex.quote('prompt=' + record['prompt'])} seed={record['seed']}"
         directory = shlex.quote(str(self._run.directory))
         which = f"--row {record['row']} --sample {record['sample']}"
-        return f"{self._start}python -m jobs.evaluation.redo {directory} {which}"
+        return f"{self._start}{program('redo')} {directory} {which}"
 
     def _is_plain(self, record: Record) -> bool:
         settings, prompt, source = self._run.manifest.settings, record["prompt"], json.loads(record["source"])
@@ -130,7 +130,7 @@ def redo(run: Run, index: int, sample: int) -> Result:
 
 
 def main(arguments: Sequence[str]) -> int:
-    parser = argparse.ArgumentParser(prog="python -m jobs.evaluation.redo", description=__doc__)
+    parser = argparse.ArgumentParser(prog=program("redo"), description=__doc__)
     parser.add_argument("directory", metavar="RUN")
     parser.add_argument("--row", type=int, required=True)
     parser.add_argument("--sample", type=int, default=0)

@@ -138,6 +138,12 @@ QUESTIONS = {
         "line 1 holds 0: 'Prompts'",
         {"header_line=1": ["an owl", "id,prompt", "1,a fox"], "header_line=4": ["a fox"]},
     ),
+    "a title that could be a column": (
+        "p.csv",
+        "Caption,\nIdea,Kind\na fox,photo\n",
+        "line 2 holds 0: 'Idea'",
+        {"header_line=1": ["Idea", "a fox"]},
+    ),
     "a header or a title above one": (
         "p.csv",
         'My list\n""\nprompt\na fox\n',

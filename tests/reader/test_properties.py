@@ -90,6 +90,18 @@ def test_any_written_table_comes_back_exactly_or_gets_a_question(
         check(rows_of(path, prompt_column=names[-1], **AS_WRITTEN), names[-1:])
 
 
+@pytest.mark.parametrize("writer", WRITERS)
+@seeded
+@given(table=tables(), delimiter=st.sampled_from(list(DELIMITERS)))
+def test_a_table_named_txt_does_not_run_as_lines(tmp_path_factory, writer, table, delimiter):
+    names, rows = table
+    assume(any(map(is_known, names)) or "index" in writer)  # Otherwise it may be a list, byte for byte.
+    path = write(tmp_path_factory.getbasetemp() / "p.txt", WRITERS[writer](names, rows, delimiter))
+    if found := read_or_ask(path):
+        expected = [row for row in rows if any(row) or "index" in writer]
+        assert [[json.loads(row.source).get(name) for name in names] for row in found] == expected
+
+
 TITLES = [["Spring set"], ["Results, 2024"], ["Prompts"], ["Questions"], ["Spring set", "Made in May"]]
 
 

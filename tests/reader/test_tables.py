@@ -128,13 +128,35 @@ def test_a_table_named_txt_gives_only_its_prompts(tmp_path, text):
     assert [row.prompt for row in rows if not row.error] == ["a fox", "an owl"]
 
 
-@pytest.mark.parametrize("text", ["caption\na fox\n", "My list\n\nprompt\na fox\n", ",Idea\n0,a fox\n"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        "caption\na fox\n",
+        "My list\n\ntext\na fox\n",
+        ",Idea\n0,a fox\n",
+        'Idea\n"a fox"\n',
+        "My set\nIdea;My kind\na fox;x\n",
+    ],
+)
 def test_a_txt_that_may_have_a_header_is_asked_about(tmp_path, text):
     path = write(tmp_path / "p.txt", text)
     with pytest.raises(SettingsError, match=r"data\.format=csv.*data\.format=text"):
         source_of(path)
     assert prompts(path, format="text") == list(filter(None, text.splitlines()))
     assert prompts(path, format="csv", prompt_column="Idea" if "Idea" in text else None) == ["a fox"]
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        ["fox", "owl", "bee"],
+        ["a fox, red", "an owl, grey"],
+        ["logo, text, flat", "a fox"],
+        ["a red fox in the snow", '"Exit", said the sign', '"Exit"'],
+    ],
+)
+def test_a_list_that_only_resembles_a_table_is_not_asked_about(tmp_path, lines):
+    assert prompts(write(tmp_path / "p.txt", "\n".join(lines))) == lines
 
 
 def test_a_txt_of_pictures_and_answers_does_not_run_as_prompts(tmp_path):

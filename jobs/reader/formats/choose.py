@@ -8,7 +8,7 @@ from importlib import import_module
 from itertools import islice
 
 from jobs.reader.cells import ENCODING_ADVICE, storable
-from jobs.reader.columns import is_known, is_prompt_name, may_be_prompt, named_columns
+from jobs.reader.columns import is_known, is_prompt_name, named_columns
 from jobs.reader.doubts import opens_like_comment
 from jobs.reader.files import File
 from jobs.reader.formats.header import MARGIN_ROWS
@@ -37,6 +37,9 @@ FORMAT_NAMES = (*_FORMATS, "files")
 BINARY_FORMATS = ("xlsx", "parquet", "arrow", "webdataset")
 SNIFFED_LINES = 20
 SNIFFED_CHARS = 1 << 16
+# A CSV writer's marks: an index with no name, quoted cells side by side, or a quote doubled inside a cell.
+_WRITTEN_ROW = re.compile(r'("")?[,;|]|"[^"]*"[,;|]["\d]|(.*?[,;|])??"[^"]++""')
+_NAME = re.compile(r"([\w.-]+( [\w.-]+){,2})?", re.ASCII)  # Of a column: up to three words.
 
 
 def _suffix(name: str) -> str:
@@ -119,7 +122,7 @@ def _what_txt_holds(file: File, data: DataSettings) -> str:
     if _is_header(rows[0]) or (is_tabbed and "\t" in lines[0]) or all(map(_has_picture, rows)):
         return table
     has_cells = is_tabbed or "\t" in lines[0].strip() or _has_picture(rows[0])
-    if has_cells or any(map(_names_prompt, rows[:MARGIN_ROWS])) or _may_be_header(lines):
+    if has_cells or _may_be_table([line[:1000] for line in lines]):
         raise SettingsError(
             f"{file.name} could be a table or a list of prompts. It begins:\n"
             + "".join(f"  {storable(line.strip()[:100])}\n" for line in lines[:MARGIN_ROWS])
@@ -128,27 +131,26 @@ def _what_txt_holds(file: File, data: DataSettings) -> str:
     return "text"
 
 
-def _names_prompt(row: list[str]) -> bool:
-    return any(map(is_prompt_name, row)) and all(map(str.isidentifier, filter(None, row)))
-
-
 def _is_header(row: list[str]) -> bool:
     known, are_words = sum(map(is_known, row)), all(map(str.isidentifier, filter(None, row)))
-    return _names_prompt(row) or known > 1 or (known == 1 and len(row) > 1 and are_words)
+    return known > 1 or (known == 1 and are_words and (len(row) > 1 or is_prompt_name(row[0])))
 
 
 def _has_picture(row: list[str]) -> bool:
     return len(row) > 1 and any(map(is_picture_name, row))
 
 
-def _may_be_header(lines: list[str]) -> bool:
-    """Whether the first line is a column's name, or bare words that are cut as all the lines below are."""
+def _may_be_table(lines: list[str]) -> bool:
+    """Whether a CSV writer has left its marks, or a line near the top could name the columns below it."""
+    if any(map(_WRITTEN_ROW.match, lines)):
+        return True
     for mark in DELIMITERS.values():
-        first, *rows = csv.reader([line[: SNIFFED_CHARS // SNIFFED_LINES] for line in lines], delimiter=mark)
-        is_even = len(first) > 1 and {len(row) for row in rows} == {len(first)}
-        is_named = any(map(may_be_prompt, first)) and (is_even or len(first) == 1 or mark == "\t")
-        if is_named or (is_even and all(name.isascii() and name.isidentifier() for name in first if name)):
-            return True
+        rows = list(csv.reader(lines, delimiter=mark))
+        for position, row in enumerate(rows[: MARGIN_ROWS + 1]):
+            is_even = {len(below) for below in rows[position + 1 :]} == {len(row)}
+            is_cut = len(row) > 1 or (position == 0 and any(line[0] == '"' for line in lines[1:]))
+            if all(map(_NAME.fullmatch, row)) and (any(map(is_known, row)) or (is_even and is_cut)):
+                return True
     return False
 
 

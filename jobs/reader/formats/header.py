@@ -181,11 +181,12 @@ def _header_of_rows_among(above: Sequence[Line], data: DataSettings) -> Line | N
 def _table_under_title(title: Line, below: Sequence[Line]) -> Line | None:
     """A lone cell such as "Prompts" may be the title of a table whose columns we do not know."""
     is_capitalised = title.cells[0][0].isupper() and not _says_prompt(title)
+    is_like_title = is_plural(title) or (is_capitalised and len(title.cells) > 1)
     for position, row in enumerate(below[:MARGIN_ROWS]):
         text = ",".join(row.cells).rstrip(",")
         is_first, is_apart = position == 0, row.number > title.number + position + 1
         is_above_index = is_first and text[0] in ",;|\t"
-        has_names = is_plural(title) and (_has_bare_delimiter(text) or (is_first and _is_word(text)))
+        has_names = is_like_title and (_has_bare_delimiter(text) or (is_first and _is_word(text)))
         if is_above_index or has_names or (is_capitalised and (is_apart or is_known(text))):
             return row
         if "\n" in text:  # Then line numbers do not show a gap.
