@@ -224,6 +224,7 @@ def test_a_column_given_by_number_does_not_hide_a_doubt(tmp_path, content, answe
         "prompt,2023,2024\na fox,1,2\n",
         'id,prompt\n1,a 5" nail\n2,"a, b"\n',
         ",prompt\n0,text\n1,a fox\n",
+        'prompt\n","\n",a fox"\n',
     ],
 )
 def test_rows_that_only_resemble_a_doubt_are_not_asked_about(tmp_path, text):

@@ -163,7 +163,7 @@ def _rival(header: Line, top: Sequence[Line], data: DataSettings) -> Line | None
             return row
     if above and not (is_plain or _is_lone(header) or _heads_table(header, rows)):
         return above[0]
-    if _is_lone(header) and header.cells[0] and (rival := _table_under_title(header, below)):
+    if _is_lone(header) and (rival := _table_under_title(header, below)):
         return rival
     if is_number(header.cells[0]) and (above or not _says_prompt(header)):  # As a row's id would be.
         return above[0] if above else Line(0, [])
@@ -180,14 +180,16 @@ def _header_of_rows_among(above: Sequence[Line], data: DataSettings) -> Line | N
 
 def _table_under_title(title: Line, below: Sequence[Line]) -> Line | None:
     """A lone cell such as "Prompts" may be the title of a table whose columns we do not know."""
-    is_capitalised = title.cells[0][0].isupper() and not _says_prompt(title)
-    is_like_title = is_plural(title) or (is_capitalised and len(title.cells) > 1)
+    if not title.cells[0][:1].isupper():
+        return None
+    is_sure = _says_prompt(title)  # Only an index below it puts that in doubt.
+    is_like_title = is_plural(title) or (not is_sure and len(title.cells) > 1)
     for position, row in enumerate(below[:MARGIN_ROWS]):
         text = ",".join(row.cells).rstrip(",")
         is_first, is_apart = position == 0, row.number > title.number + position + 1
-        is_above_index = is_first and text[0] in ",;|\t"
+        is_above_index = is_first and text.startswith((",", ";", "|", "\t"))
         has_names = is_like_title and (_has_bare_delimiter(text) or (is_first and _is_word(text)))
-        if is_above_index or has_names or (is_capitalised and (is_apart or is_known(text))):
+        if is_above_index or has_names or (not is_sure and (is_apart or is_known(text))):
             return row
         if "\n" in text:  # Then line numbers do not show a gap.
             break
