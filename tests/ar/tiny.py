@@ -31,8 +31,9 @@ USES_TOOLS = (
     "{% for tool in tools or [] %}{{ tool | tojson }}\n{% endfor %}"
     + CHATML.replace(
         "<|im_end|>",
-        "{% for call in m.tool_calls or [] %}<tool_call>{{ call.function | tojson }}</tool_call>"
-        "{% endfor %}<|im_end|>",
+        "{% for call in m.tool_calls or [] %}<tool_call>"
+        '{"name": "{{ call.function.name }}", "arguments": {{ call.function.arguments | tojson }}}'
+        "</tool_call>{% endfor %}<|im_end|>",
     ).replace("<|im_start|>assistant{{ '\\n' }}", "")
     + (
         "{% if add_generation_prompt %}<|im_start|>assistant{{ '\\n' }}"
