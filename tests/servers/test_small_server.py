@@ -283,3 +283,11 @@ def test_a_batch_line_is_sent_whole_and_in_the_form_of_openais_spec(job, server)
     server.prompt_tokens = lambda body: len(str(body["messages"]))
     code, output = chat(job, server, "output.dir=without")
     assert code == 2 and "does not show to this model" in output
+
+
+def test_a_dry_run_shows_the_request_and_sends_nothing(job, server):
+    job.write(1)
+    code, output = chat(job, server, "dry_run=true", "ar.max_tokens=7", "+bot_task=think")
+    assert code == 0 and output.count('"max_completion_tokens": 7') == 2 and not server.bodies
+    code, output = job.run("+modality=text2img", *on(server, "dit"), "dry_run=true", "dit.steps=3")
+    assert code == 0 and '"num_inference_steps": 3' in output and not server.bodies

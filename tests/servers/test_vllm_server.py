@@ -140,7 +140,7 @@ def test_a_batch_file_gets_the_replies_of_run_batch_on_every_engine(job, url, in
     command = [
         sys.executable,
         "-m",
-        "vllm.entrypoints.openai.run_batch",
+        "vllm.entrypoints.launchers.run_batch",
         f"--model={model}",
         *OPTIONS,
         *PARSERS,

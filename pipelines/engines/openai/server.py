@@ -106,7 +106,7 @@ class Server:
                 answer = await self._send(post, {})
             except _Fault as fault:
                 self._failing_since = self._failing_since or monotonic()
-                if fault.status in _OVERLOADED:
+                if fault.status in _OVERLOADED or fault.retry_after:
                     self._limiter.note_overload(fault.retry_after)
                 if fault.status != 429:
                     self._is_model_checked = False  # It may come back with another.

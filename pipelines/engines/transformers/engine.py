@@ -13,6 +13,7 @@ from pipelines.engines.devices import free_memory
 from pipelines.engines.transformers.continuous import ContinuousDecoder
 from pipelines.engines.transformers.grammar import Grammars
 from pipelines.engines.transformers.loading import load
+from pipelines.engines.transformers.narrowing import drop_unpacked_weights
 from pipelines.engines.transformers.packing import PackedModel
 from pipelines.engines.transformers.padded import PaddedDecoder
 from pipelines.engines.transformers.pictures import unknown_arguments
@@ -90,6 +91,7 @@ class TransformersEngine:
         except SettingsError:
             self.close()  # Some of its layers may be in the model.
             raise
+        drop_unpacked_weights(self.model)
 
 
 class _EitherDecoder:

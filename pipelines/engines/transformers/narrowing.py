@@ -36,6 +36,13 @@ def narrow_linear_layers(model: Any) -> None:
             list(packers.map(_narrow, reversed(layers)))  # The last, the output layer, takes longest.
 
 
+def drop_unpacked_weights(model: Any) -> None:
+    """peft reads each layer's weight once, for its dtype, and the float32 copy would stay."""
+    for layer in model.modules():
+        if isinstance(layer, _NarrowLinear):
+            vars(layer).pop("weight", None)
+
+
 def _narrow(layer: Any) -> None:
     if all(map(_fits_float16, layer.weight.detach().split(_ROWS_AT_ONCE))):
         layer.packed = _OPS.linear_prepack_fp16(layer.weight, layer.bias)
