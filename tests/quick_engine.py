@@ -80,6 +80,7 @@ class QuickEngine:
                 child.start()
                 child.terminate()
                 child.join()
+                assert child.exitcode == -signal.SIGTERM
             case "refuse" if not os.environ.get("ENGINE_MENDED"):
                 return Result(request.key, error="refused: it asked for that")
         if task.dit:

@@ -67,8 +67,9 @@ class Claim:
         # The number is also free if others have used it, published the chunk and deleted their entries.
         now = run.directory.stat(run.part_key(chunk.name))
         if (now and now.identity) != (claim._seen and claim._seen.identity):
-            claim.release()
             run.delete_spent_entries(chunk.name)
+            if claim._next - 1 in claim._log.numbers():
+                claim.release()
             return None
         run.claims.put(f"{chunk.name}.{worker}", b"")
         return claim
