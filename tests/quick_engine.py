@@ -62,6 +62,8 @@ class QuickEngine:
             case "wait":
                 while not os.path.exists("go"):
                     time.sleep(0.02)
+            case "task":
+                return Result(request.key, text=f"{task.began} {task.needs_variety}")
             case "drop":
                 return []
             case "twice":

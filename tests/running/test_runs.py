@@ -1,10 +1,12 @@
 import json
 import shutil
+from dataclasses import replace
 
 import datasets
 import pytest
 
-from jobs import generate
+from jobs import ROOT, generate
+from jobs.store import Run
 from tests.running.job import ENGINE, IMAGE, TEXT, on_disk_and_s3, seed_of, wait_until
 
 
@@ -182,3 +184,23 @@ def test_a_mistyped_model_is_not_submitted(job):
     code, output = job.run("modality=text2text", "ar.model=/no/such/folder", "launcher=slurm", "workers=4")
     assert code == 2
     assert "ar.model=/no/such/folder is not a folder" in output
+
+
+def test_a_dry_run_refuses_a_missing_model_folder_in_any_point(job):
+    job.write(1)
+    demo = ROOT / "pipelines/demo/model"
+    code, output = job.run("-m", "modality=text2img", f"dit.model={demo},{job.folder}/gone", "dry_run=true")
+    assert code == 2
+    assert "gone is not a folder" in output
+
+
+def test_engines_are_told_the_runs_first_day_and_whether_only_sampling_varies_a_row(job):
+    job.write(["task"] * 3)
+    assert job.run(*TEXT, "data.limit=1").code == 0
+    began = Run.open(job.out).manifest.began
+    Run.open(job.out).amend(lambda manifest: replace(manifest, began="2020-02-02"))
+    assert job.run(*TEXT, "samples=2").code == 0
+    assert [row["text"] for row in job.rows()[:2]] == [f"{began} False", "2020-02-02 True"]
+    for name, setting in ("greedy", "ar.temperature=0"), ("continued", f"data.path={job.out}"):
+        assert job.run(*TEXT, "samples=2", setting, f"output.dir={name}").code == 0
+        assert job.rows(name)[0]["text"].endswith("False")
