@@ -14,7 +14,7 @@ from jobs.reader.cells import (
     require_unicode,
     storable,
 )
-from jobs.reader.chat_fields import ChatRules, read_chat_fields
+from jobs.reader.chat_fields import ChatRules, offers_tools, read_chat_fields
 from jobs.reader.columns import CONVERSATION_NAMES, PROMPTLESS_INPUTS, Template, normalise
 from jobs.reader.formats.table import Record
 from jobs.reader.image_cells import PictureFinder, without_credentials, without_pictures
@@ -62,7 +62,7 @@ class RowBuilder:
         self._formula_columns = [column for column in texts if is_sheet and column is not None]
         # Most rows are a text prompt, with none of these beside it.
         self._special = _RICH_INPUTS.union(
-            *({name, name.split(".")[0]} for name in [*roles.messages, *roles.system])
+            ["tools"], *({name, name.split(".")[0]} for name in [*roles.messages, *roles.system])
         )
         is_plain = not (takes_images or roles.values or roles.prompt in CONVERSATION_NAMES)
         self._plain_column = roles.prompt if is_plain and roles.prompt else ""
@@ -120,6 +120,8 @@ class RowBuilder:
         for name in self._formula_columns:
             require_no_sheet_error(record, name)
         (column, prompt), system = self._text_or_turns(record), self._system(record)
+        if isinstance(prompt, str) and self._chat and offers_tools(fields):
+            column, prompt = self.roles.prompt, [{"role": "user", "content": prompt}]
         asked = read_chat_fields(fields, column, self._chat) if column and self._chat else {}
         seed = asked.pop("seed", None)
         row.chat_fields = asked

@@ -24,7 +24,9 @@ _DEFAULTS = {
     **dict.fromkeys(("parallel_tool_calls", "add_generation_prompt"), True),
     **dict.fromkeys(("continue_final_message", "logprobs", "echo"), False),
 }
+_EMPTY: tuple[Any, ...] = (None, "", [], {}, "[]")
 _ALIASES = {"max_completion_tokens": "max_tokens", "top_logprobs": "logprobs"}
+_BAD_VALUE = (ValueError, TypeError, KeyError, AttributeError)
 # No record has a place for what these bring, whatever the engine.
 _NEVER_STORED = ("n", "functions", "function_call", "audio", "prompt_logprobs")
 
@@ -52,19 +54,20 @@ def given_fields(record: Mapping[str, Any], conversation: str) -> Iterator[tuple
     is_begun = cell(record, "body.continue_final_message")
     for place, value in found.items():
         name = place.removeprefix("body.")
-        is_unset = (is_blank(value) and name != "stop") or value in (
-            None,
-            "",
-            [],
-            {},
-            "[]",
-            _DEFAULTS.get(name),
-        )
+        is_unset = value in (*_EMPTY, _DEFAULTS.get(name)) or (is_blank(value) and name != "stop")
         is_implied = (name == "add_generation_prompt" and is_begun) or (
             name == "top_logprobs" and not cell(record, "body.logprobs") and not value
         )
         if not (name in NEUTRAL_FIELDS or is_unset or is_implied):
             yield place, _ALIASES.get(name, name), value
+
+
+def offers_tools(record: Mapping[str, Any]) -> bool:
+    """Beside a plain prompt, a `tools` column may be about something else."""
+    try:
+        return "tools" in record and bool(_tools(record["tools"]))
+    except _BAD_VALUE:
+        return False
 
 
 def read_chat_fields(record: Mapping[str, Any], conversation: str, rules: ChatRules) -> dict[str, Any]:
@@ -75,7 +78,7 @@ def read_chat_fields(record: Mapping[str, Any], conversation: str, rules: ChatRu
             continue
         try:
             fields[name] = _READERS[name](value) if name in _READERS else value
-        except (ValueError, TypeError, KeyError, AttributeError):
+        except _BAD_VALUE:
             raise RowError(f"bad {name}: {place} cannot be {str(value)[:80]}") from None
     return {name: value for name, value in fields.items() if value is not None}
 
@@ -87,6 +90,7 @@ def _require(is_valid: Any) -> None:
 
 def _number(low: float, high: float, kind: type = float) -> Callable[[Any], Any]:
     def read(value: Any) -> Any:
+        value = cell_json(value, "number")  # A spreadsheet holds it as text.
         _require(type(value) in (int, float) and low <= value <= high and kind(value) == value)
         return kind(value)
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from jobs.reader.cells import cell, is_blank, list_in
-from jobs.reader.chat_fields import CHAT_COLUMNS, NEUTRAL_FIELDS, ChatRules, given_fields
+from jobs.reader.chat_fields import CHAT_COLUMNS, NEUTRAL_FIELDS, ChatRules, given_fields, offers_tools
 from jobs.reader.columns import normalise
 from jobs.reader.formats.table import Record
 from jobs.reader.roles import Roles
@@ -40,16 +40,17 @@ class UnusedInput:
 
     def check(self, record: Record) -> None:
         fields, roles = record.fields, self._roles
-        if conversation := next((name for name in roles.messages if _is_given(cell(fields, name))), None):
-            if dropped := list(_refused_fields(fields, conversation, self._rules)):
-                raise SettingsError(
-                    f"{record.place} has {', '.join(dropped)}, which this job's engine cannot honour. "
-                    "To run only the messages, without a closing answer and with the job's own settings, set "
-                    f"data.prompt_column={conversation}."
-                    + " For several replies to each, set samples."
-                    * ("body.n" in dropped)
-                )
-        elif roles.prompt and isinstance(prompt := cell(fields, roles.prompt), str):
+        conversation = next((name for name in roles.messages if _is_given(cell(fields, name))), None)
+        asked_in = conversation or (roles.prompt if offers_tools(fields) else None)
+        if asked_in and (dropped := list(_refused_fields(fields, asked_in, self._rules))):
+            raise SettingsError(
+                f"{record.place} has {', '.join(dropped)}, which this job's engine cannot honour. "
+                "To run only the messages, without a closing answer and with the job's own settings, set "
+                f"data.prompt_column={asked_in}."
+                + " For several replies to each, set samples."
+                * ("body.n" in dropped)
+            )
+        if not conversation and roles.prompt and isinstance(prompt := cell(fields, roles.prompt), str):
             names = [name for name in fields if name != roles.prompt and normalise(name) in MATERIAL]
             names += [NESTED_INPUT, *(LETTERS if "A" in fields and "B" in fields else "")]
             if left := [name for name in names if not all(t in prompt for t in _texts(cell(fields, name)))]:

@@ -2,7 +2,10 @@ import json
 
 import pytest
 
+from jobs.reader import open_source
+from jobs.reader.chat_fields import ChatRules
 from jobs.reader.hashing import text_hash
+from jobs.reader.settings import DataSettings
 from prompt_utils.errors import SettingsError
 from tests.reader.inputs import causes, jsonl, rows_of
 
@@ -22,6 +25,7 @@ def batch(tmp_path, *bodies):
         ({"response_format": {"type": "text"}, "top_logprobs": 0, "stream": True}, {}),
         ({"max_completion_tokens": 3, "max_tokens": 9}, {"max_tokens": 3}),
         ({"temperature": 0, "top_k": -1, "stop": "\n"}, {"temperature": 0, "top_k": 0, "stop": ["\n"]}),
+        ({"max_tokens": "5"}, {"max_tokens": 5}),
         ({"logprobs": True}, {"logprobs": 0}),
         ({"top_logprobs": 4, "logprobs": True}, {"logprobs": 4}),
         ({"logprobs": True, "top_logprobs": 1}, {"logprobs": 1}),
@@ -85,3 +89,13 @@ def test_a_datasets_tools_and_calls_get_openais_form(tmp_path):
     assert [call["function"]["arguments"] for call in called["tool_calls"]] == ['{"a": 1}', '{"a": 2}']
     assert [call["id"] for call in called["tool_calls"]] == [turn["tool_call_id"] for turn in answers]
     assert rows_of(path, prompt_column="messages")[0].chat_fields == {"tool_calls": True}
+
+
+def test_functions_beside_a_plain_prompt_are_its_tools_and_other_tools_are_not(tmp_path):
+    path = jsonl(
+        tmp_path / "p.jsonl", *({"prompt": "Rain?", "tools": t} for t in ("a saw", ["saw"], [FUNCTION]))
+    )
+    asked = [(row.messages, row.chat_fields, row.error) for row in rows_of(path)]
+    assert asked == [(None, {}, None), (None, {}, None), (ASKED, {"tools": TOOLS}, None)]
+    with pytest.raises(SettingsError, match="line 3 has tools"):
+        open_source(DataSettings(str(path)), None, False, False, ChatRules(honoured=()))

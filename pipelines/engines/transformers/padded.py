@@ -58,7 +58,7 @@ class PaddedDecoder:
                 return self._generate(calls)
         except (RowError, _Unbatchable) as error:
             problem = str(error)
-        else:
+        else:  # Memory ran out.
             problem = TOO_BIG
             if len(calls) == 1:
                 self._batch.restore()
