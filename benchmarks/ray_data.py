@@ -1,17 +1,17 @@
 """`launcher=ray` against Ray Data with checkpointing, on one two-node cluster, with a free image engine.
 
 Run it as root: tests/loopback-only .venv/bin/python -m benchmarks.ray_data
-It times whole commands. Then it counts the rows that are drawn twice when a node is killed halfway.
+It times whole commands. Then it counts the rows that are drawn twice when a node or the driver is killed.
 """
 
 import argparse
+import itertools
 import os
 import shutil
 import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Callable
 from pathlib import Path
 
 import pyarrow.dataset as ds
@@ -24,31 +24,38 @@ from tests.ray_cluster import RayCluster, two_nodes
 
 OURS = "genbatch"
 PEERS = {"Ray Data, Pillow's PNG": "pillow", "Ray Data, our PNG encoder": "ours"}
-SHARD_ROWS = 25  # Ray Data checkpoints whole blocks, and gets no more blocks than there are files.
+SHARD_ROWS = 25  # Ray Data checkpoints whole blocks, which small files keep small.
 
 
 def command(name: str, address: str, folder: Path) -> list[str]:
     shards, out = folder / "shards", folder / "out"
     if name != OURS:
         return ["benchmarks.peers.ray_job", address, str(shards), str(out), PEERS[name]]
-    launch = ["launcher=ray", f"ray.address={address}", "workers=2"]
+    launch = ["launcher=ray", f"ray.address={address}", "workers=2", "lease_seconds=10"]
     job = ["modality=text2img", f"dit.engine={ENGINE}", f"data.path={shards}", f"output.dir={out}"]
     return ["jobs.generate", *job, *launch]
 
 
 def run(
-    name: str, cluster: RayCluster, folder: Path, rows: int, halfway: Callable[[], None] | None = None
+    name: str, cluster: RayCluster, folder: Path, rows: int, kill: str | None = None
 ) -> tuple[float, int]:
-    """The seconds taken, and the rows drawn more than once."""
+    """The seconds taken, and the rows drawn more than once. Halfway, it can kill a `node` or the `driver`."""
     (drawn := folder / "drawn").write_bytes(b"")
-    arguments = [sys.executable, "-m", *command(name, cluster.address, folder)]
-    began = time.monotonic()
-    with (folder / "log").open("w") as log:
-        driver = subprocess.Popen(arguments, env=os.environ | cluster.environment, stdout=log, stderr=log)
-    if halfway:
-        while drawn.stat().st_size < rows // 2 and driver.poll() is None:
-            time.sleep(0.01)
-        halfway()
+
+    def start() -> subprocess.Popen[bytes]:
+        arguments = [sys.executable, "-m", *command(name, cluster.address, folder)]
+        with (folder / "log").open("w") as log:
+            return subprocess.Popen(arguments, env=os.environ | cluster.environment, stdout=log, stderr=log)
+
+    began, driver = time.monotonic(), start()
+    while kill and drawn.stat().st_size < rows // 2 and driver.poll() is None:
+        time.sleep(0.01)
+    if kill == "node":
+        cluster.kill(cluster.nodes[-1])
+    elif kill == "driver":
+        driver.kill()
+        driver.wait()
+        driver = start()
     if driver.wait():
         raise SystemExit((folder / "log").read_text())
     seconds = time.monotonic() - began
@@ -63,9 +70,9 @@ def run(
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rows", type=int, default=2000)
+    parser.add_argument("--rows", type=int, default=1000)
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--kills", type=int, default=1, help="rounds with a killed node")
+    parser.add_argument("--kills", type=int, default=1, help="rounds of kills")
     options = parser.parse_args()
     rows = options.rows
     with scratch() as folder:
@@ -91,10 +98,11 @@ def main() -> None:
                     f"{name}: {rows / median:.1f} rows/s ({each} s), {median / ours:.2f}x our time",
                     flush=True,
                 )
-            for name in [OURS, "Ray Data, our PNG encoder"] * options.kills:
-                seconds, redone = run(name, cluster, folder, rows, lambda: cluster.kill(cluster.nodes[-1]))
-                print(f"{name}, with a node killed: {redone} rows redone, {seconds:.1f} s", flush=True)
-                cluster.add_node()
+            for kill, name in itertools.product(("node", "driver") * options.kills, (OURS, [*PEERS][-1])):
+                redone = run(name, cluster, folder, rows, kill)[1]
+                print(f"{name}, with the {kill} killed: {redone} rows redone", flush=True)
+                if kill == "node":
+                    cluster.add_node()
     print(f"Load average: {os.getloadavg()[0]:.1f}")
 
 

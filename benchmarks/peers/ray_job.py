@@ -13,7 +13,8 @@ def main(address: str, shards: str, out: str, encoder: str) -> None:
     context = ray.data.DataContext.get_current()
     context.checkpoint_config = CheckpointConfig("n", f"{out}-checkpoint")
     context.enable_progress_bars = False
-    files = ray.data.read_json(shards, lines=True, file_extensions=["jsonl"])
+    # With lines=True the blocks are pandas', and Ray 2.61 cannot filter those when it resumes.
+    files = ray.data.read_json(shards, file_extensions=["jsonl"])
     drawn = files.map(lambda row: row | {"image": png(row["n"], fast=encoder == "ours")})
     drawn.write_parquet(out, compression="none")
 
