@@ -62,6 +62,8 @@ class QuickEngine:
             case "wait":
                 while not os.path.exists("go"):
                     time.sleep(0.02)
+            case "task":
+                return Result(request.key, text=f"{task.began} {task.needs_variety}")
             case "drop":
                 return []
             case "twice":
@@ -80,6 +82,7 @@ class QuickEngine:
                 child.start()
                 child.terminate()
                 child.join()
+                assert child.exitcode == -signal.SIGTERM
             case "refuse" if not os.environ.get("ENGINE_MENDED"):
                 return Result(request.key, error="refused: it asked for that")
         if task.dit:
