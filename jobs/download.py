@@ -29,7 +29,11 @@ def main(arguments: Sequence[str]) -> int:
     for name in prefetch([examine(draft) for draft in drafts]):
         print(f"In the cache: {name}", flush=True)
         fetched += 1
-    if not fetched:
+    if fetched:
+        from huggingface_hub.constants import HF_HUB_CACHE
+
+        print(f"The tasks must use the same cache: {HF_HUB_CACHE}")
+    else:
         print("This job needs nothing from the hub.")
     return 0
 

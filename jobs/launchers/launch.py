@@ -13,11 +13,12 @@ def launch(invocation: Invocation) -> Launched:
     points = expand(invocation)
     config = points[0].config
     if config.launcher == "slurm":
-        from jobs.launchers import slurm, slurm_site
+        from jobs.launchers import slurm, slurm_setup, slurm_site
 
         site = slurm_site.Site.ask(config.slurm)
-        invocation, verdicts = _check(invocation, points, slurm.nodes_platform(config.slurm, site))
-        slurm.submit_job(invocation, verdicts, site)
+        with slurm_setup.hub_environment(config.slurm.setup or ()):
+            invocation, verdicts = _check(invocation, points, slurm.nodes_platform(config.slurm, site))
+            slurm.submit_job(invocation, verdicts, site)
     elif config.launcher == "ray" and (config.ray.address or not config.dry_run):
         from jobs.launchers import ray
 

@@ -30,8 +30,6 @@ from prompt_utils.errors import SettingsError
 from prompt_utils.redaction import redact, scrub, secrets_in
 
 _WARNING_SECONDS = 60  # Slurm may send the signal up to a minute earlier still.
-# The lines of `slurm.setup` that say where the hub and its cache are. The others are for compute nodes.
-_HUB_SETUP = re.compile(r"\s*export\s+(HF_(HOME|\w+_CACHE|ENDPOINT|TOKEN\w*)|XDG_CACHE_HOME)=")
 
 
 def nodes_platform(settings: SlurmSettings, site: Site) -> str | None:
@@ -45,8 +43,7 @@ def submit_job(invocation: Invocation, verdicts: Sequence[Verdict], site: Site) 
     if config.workers == "auto":
         raise SettingsError("launcher=slurm needs a number of tasks, as in workers=16.")
     gpus = _gpus_per_task(verdicts, site)
-    for verdict in verdicts:
-        unreachable_models(verdict.task)
+    unreachable = [name for verdict in verdicts for name in unreachable_models(verdict.task)]
     if not (tasks := tasks_with_work(verdicts, int(config.workers))):
         print(f"{root} is finished. Nothing was submitted.")
         return
@@ -61,7 +58,9 @@ def submit_job(invocation: Invocation, verdicts: Sequence[Verdict], site: Site) 
         print(redact(scrub(script, secrets_in([asdict(each.draft.job.config) for each in verdicts]))))
         return
     if any(uses_hub(verdict.task, verdict.input) for verdict in verdicts):
-        _download(config.slurm, on_platform(task_invocation(invocation, root), verdicts[0].task.platform))
+        _download(
+            on_platform(task_invocation(invocation, root), verdicts[0].task.platform), bool(unreachable)
+        )
     queue = partial(submit, workers=tasks, limit=site.array_limit, throttle=config.slurm.throttle)
     try:
         *arrays, last = queue(script, log_folder(root))
@@ -92,15 +91,18 @@ def _gpus_per_task(verdicts: Sequence[Verdict], site: Site) -> int:
     return needed if asked is None else asked
 
 
-def _download(settings: SlurmSettings, invocation: Invocation) -> None:
-    """In a process of its own, since the hub's library reads its environment only once."""
-    setup = filter(_HUB_SETUP.match, settings.setup or ())
-    script = "\n".join(["set -eu", *setup, f"exec {_command('download', invocation.arguments)}"])
+def _download(invocation: Invocation, is_hub_away: bool) -> None:
+    """In a process of its own, since it imports the engines' libraries."""
     sys.stdout.flush()
-    if code := subprocess.run(["bash"], input=script, text=True).returncode:
-        if code < 0 or code > 128:
-            raise KeyboardInterrupt
-        print("warning: not all was fetched, so the tasks will have to reach the hub.", file=sys.stderr)
+    code = subprocess.run(
+        ["bash"], input=f"exec {_command('download', invocation.arguments)}", text=True
+    ).returncode
+    if code < 0 or code > 128:
+        raise KeyboardInterrupt
+    if code and not is_hub_away:
+        raise (SettingsError if code == 2 else OSError)("The download failed, so nothing was submitted.")
+    if code:
+        print("warning: this node cannot reach the hub, so the tasks will have to.", file=sys.stderr)
 
 
 def _quote(word: str) -> str:

@@ -13,7 +13,7 @@ from jobs.store import Run
 from tests.reader.hub import DatasetHub
 from tests.reader.inputs import BLUE, RED, png
 from tests.reader.test_hub import lines, parquet
-from tests.running.hub import files_in
+from tests.running.hub import Hub, files_in
 from tests.running.job import LOOK
 
 CHAT = ("+modality=text2text", "ar.model=owner/style", "ar.max_tokens=2", "platform=cpu")
@@ -149,3 +149,24 @@ def test_a_job_with_a_local_model_needs_nothing(job):
         main, *job.arguments("+modality=text2img", "model=demo", "dit.options.offload=model")
     )
     assert (code, output) == (0, "This job needs nothing from the hub.\n")
+
+
+@pytest.mark.slow
+def test_submitting_asks_the_hub_that_slurm_setup_names_and_stops_if_the_download_fails(job, hub):
+    job.write(1)
+    hub.push({"model_index.json": b"not JSON"})
+    lines = f"module load x; export A='a;b' HF_ENDPOINT={os.environ['HF_ENDPOINT']} && touch ran"
+    command = ("modality=text2img", "dit.model=owner/style", "platform=cpu", "launcher=slurm", "workers=1")
+    (programs := job.folder / "bin").mkdir()  # Without Slurm's: this machine's own cluster is not ours.
+    for name in ("bash", "env", "touch"):
+        (programs / name).symlink_to(shutil.which(name))
+    with Hub() as other:
+        threading.Thread(target=other.serve_forever, args=[0.01]).start()
+        login_shell = {"HF_ENDPOINT": other.environment(job.folder)["HF_ENDPOINT"], "PATH": str(programs)}
+        process = job.start(*command, f'slurm.setup=["{lines}"]', **login_shell)
+        output = process.communicate()[0]
+        other.shutdown()
+    assert (bool(hub.calls), other.calls) == (True, [])
+    assert process.returncode
+    assert "nothing was submitted" in output
+    assert not (job.folder / "ran").exists()
