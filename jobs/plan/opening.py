@@ -168,7 +168,9 @@ def _lora_pins(task: Task, relatives: list[Run]) -> dict[str, str]:
     known = {source: fetched_lora(source) for source in hub_loras(task) if is_cluster_task()}
     for run in reversed(relatives):
         known |= run.manifest.settings.get(LORA_PINS, {})
-    return {source: known.get(source) or pin_lora(source) for source in hub_loras(task)}
+    return {
+        source: known.get(source) or pin_lora(source, setting) for source, setting in hub_loras(task).items()
+    }
 
 
 def _latest_command(verdict: Verdict, invocation: Invocation) -> dict[str, Any]:

@@ -38,8 +38,8 @@ def fetch(task: Task) -> Iterator[str]:
             _note_model(pinned, folder)
         write_note(["commit", stage.model, stage.revision], commit)
         yield f"{stage.model}@{commit}"
-    for source in hub_loras(task):
-        pin = pin_lora(source)
+    for source, setting in hub_loras(task).items():
+        pin = pin_lora(source, setting)
         lora = HubLora.named(pin)
         assert lora
         write_note(["lora files", pin], [str(lora.download())])

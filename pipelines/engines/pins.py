@@ -47,14 +47,14 @@ def hub_commit(name: str, stage: StageSettings) -> str:
         return Path(hf_hub_download(str(stage.model), marker, revision=stage.revision)).parent.name
 
 
-def hub_loras(task: Task) -> list[str]:
-    """`ar.lora` and the entries of `dit.lora`, where they name the hub, without their scales."""
-    sources = []
+def hub_loras(task: Task) -> dict[str, str]:
+    """`ar.lora` and the entries of `dit.lora` that name the hub, without their scales, and their settings."""
+    settings = {}
     if task.ar and task.ar.lora and engine_kind(str(task.ar.engine)).hub_marker:
-        sources.append(adapter_weights(task.ar.lora))
+        settings[adapter_weights(task.ar.lora)] = "ar.lora"
     if task.dit and engine_kind(str(task.dit.engine)).hub_marker:
-        sources += [split_scale(entry)[0] for entry in task.dit.lora or ()]
-    return [source for source in sources if HubLora.named(source)]
+        settings |= {split_scale(entry)[0]: "dit.lora" for entry in task.dit.lora or ()}
+    return {source: setting for source, setting in settings.items() if HubLora.named(source)}
 
 
 def adapter_weights(source: str) -> str:
@@ -63,13 +63,13 @@ def adapter_weights(source: str) -> str:
     return f"{source.rstrip('/')}/{PEFT_WEIGHTS}" if is_folder else source
 
 
-def pin_lora(source: str, fetch: bool = True) -> str:
+def pin_lora(source: str, setting: str, fetch: bool = True) -> str:
     """As `owner/repo@commit/file`. Only a fetch teaches the cache what the plain name means offline."""
     from huggingface_hub import hf_hub_download
 
     lora = HubLora.named(source)
     assert lora
-    with asking_hub(f"The LoRA {source} is not a file or folder", "a readable LoRA on the hub"):
+    with asking_hub(f"{setting}={source} is not a file or folder", "a readable LoRA on the hub"):
         file = lora.weights()
         if fetch:
             commit = lora.download().parents[file.count("/")].name
@@ -100,7 +100,7 @@ def unreachable_models(task: Task) -> list[str]:
     lookups = [
         (str(stage.model), partial(hub_commit, name, stage)) for name, stage in hub_stages(task).items()
     ]
-    lookups += [(source, partial(pin_lora, source, fetch=False)) for source in hub_loras(task)]
+    lookups += [(lora[0], partial(pin_lora, *lora, fetch=False)) for lora in hub_loras(task).items()]
     unreachable = []
     for name, look_up in lookups:
         try:
