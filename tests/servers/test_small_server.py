@@ -129,17 +129,20 @@ def test_nothing_is_sent_until_retry_after_has_passed(job, server):
     assert times[1] - times[0] >= 1
 
 
-@pytest.mark.parametrize(("status", "cause"), [(400, "the server refuses"), (500, "the server failed")])
-def test_a_row_that_the_server_cannot_do_fails_alone(job, server, status, cause):
+@pytest.mark.parametrize("fault", [(400, {}), (500, {}), (502, {}), "drop"], ids=str)
+def test_a_row_that_the_server_cannot_do_fails_alone(job, server, fault):
+    cause, tries = ("the server refuses", 1) if fault == (400, {}) else ("the server failed", 5)
     job.write(6)
-    server.script = lambda body: (status, {}) if last_text(body) == "prompt 4" else None
-    assert chat(job, server).code == 3
+    server.script = lambda body: fault if last_text(body) == "prompt 4" else None
+    assert chat(job, server, "+ar.options.retry_seconds=5").code == 3
     job.assert_whole(6, failed=[4])
     assert next(row["error"] for row in job.rows() if row["error"]).startswith(cause)
-    assert sum(last_text(body) == "prompt 4" for body in server.bodies) >= (5 if status == 500 else 1)
+    assert sum(last_text(body) == "prompt 4" for body in server.bodies) >= tries
 
 
-@pytest.mark.parametrize("fault", [(500, {}), (503, {}), "drop", (429, {"Retry-After": "9999"})], ids=str)
+@pytest.mark.parametrize(
+    "fault", [(500, {}), (502, {}), (503, {}), "drop", (429, {"Retry-After": "9999"})], ids=str
+)
 def test_a_server_that_stays_down_stops_the_job_and_blames_no_row(job, server, fault):
     job.write(70)
     server.script = lambda body: fault if len(server.bodies) > 5 else None

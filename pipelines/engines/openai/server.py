@@ -20,8 +20,8 @@ from prompt_utils.errors import RowError, SettingsError
 from prompt_utils.redaction import scrub, secrets_in
 
 _BAD_ROW = (400, 413, 422)
-_OVERLOADED = (408, 429, 503, 504)
-_MAY_BE_THE_ROW = (408, 500, 504)  # 408 also stands for our own time-out.
+_OVERLOADED = (408, 429, 503, 504)  # 408 also stands for our own time-out.
+_NEVER_THE_ROW = (429, 503)  # The server says that it is busy. Any other fault may come from the row.
 _STRIKES = 5  # A row fails after so many such faults, with an answer to another request before each.
 _FIRST_WAIT, _LONGEST_WAIT = 0.25, 15.0
 _CONNECT_SECONDS = 30.0
@@ -89,7 +89,7 @@ class Server:
             try:
                 return await self._attempt(post)
             except _Fault as fault:
-                if probe and fault.status in _MAY_BE_THE_ROW:
+                if probe and fault.status not in _NEVER_THE_ROW:
                     strikes += self._answers > answers
                     answers = self._answers
                     if strikes >= _STRIKES:
