@@ -23,10 +23,12 @@ from jobs.store.directories import begin_run, make_folders, thoughts_folder
 from jobs.store.manifest import FORMAT_VERSION, fingerprint_of
 from jobs.store.run import runs_under
 from jobs.workers.placement import is_cluster_task
+from pipelines.contract import EngineUnavailable
 from pipelines.engines import engine_kind, require_installed
 from pipelines.engines.downloads import fetched_commit, fetched_lora
 from pipelines.engines.pins import LORA_PINS, hub_commit, hub_loras, hub_stages, pin_lora
 from pipelines.settings import Task
+from prompt_utils.errors import SettingsError
 
 _LIBRARIES = ("genbatch", "torch", "transformers", "diffusers", "vllm", "vllm-omni", "pillow", "pyarrow")
 
@@ -151,7 +153,16 @@ def _pin_models(task: Task, asked: dict[str, Any], relatives: list[Run]) -> None
     """Each hub model at one commit: that of the sweep's other points, or that fetched for a cluster task."""
     for name, stage in task.stages.items():
         if served_model := engine_kind(str(stage.engine)).served_model:
-            stage.revision = served_model(name, stage)
+            try:
+                served = served_model(name, stage)
+            except EngineUnavailable as error:
+                raise SettingsError(str(error)) from None
+            if stage.revision not in (None, served):
+                raise SettingsError(
+                    f"{name}.base_url={stage.base_url} serves {served}, "
+                    f"and {name}.revision is {stage.revision}."
+                )
+            stage.revision = served
     for name, stage in hub_stages(task).items():
         model, revision = f"{name}.model", f"{name}.revision"
         pins = (

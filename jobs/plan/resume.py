@@ -4,7 +4,8 @@ import copy
 import itertools
 import re
 import shlex
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 
 from jobs.plan.code import code_of, require_same_code
@@ -17,7 +18,8 @@ from jobs.reader.layout import Input, Layout
 from jobs.store import Manifest, Run, open_store, progress_of
 from jobs.store.directories import find_run_or_nothing, is_marked_failed
 from jobs.store.manifest import fingerprint_of
-from pipelines.engines import computes_here
+from pipelines.contract import EngineUnavailable
+from pipelines.engines import computes_here, engine_kind, require_installed
 from pipelines.engines.pins import LORA_PINS, adapter_weights, pinned_loras
 from pipelines.settings import Task
 from prompt_utils.errors import SettingsError
@@ -105,10 +107,11 @@ def _examine(draft: Draft, input: Input | None) -> Verdict:
 
     input = input or _todays_input(draft, run)
     weights = hash_weights(task, run.manifest.weights, draft.share)
-    if lines := changed_weights(run.manifest.weights, weights):
+    served = [] if draft.job.config.dry_run else _changed_served_models(task)
+    if lines := [*changed_weights(run.manifest.weights, weights), *served]:
         if _is_abandoned(run):
             return Verdict(draft, draft.job.task, input, abandoned=run)
-        advice = "Restore the files to resume, or choose another output.dir."
+        advice = "Restore them to resume, or choose another output.dir."
         raise OtherInput(
             "\n".join([f"{run.directory} was generated with other weights:", *lines[:8], advice])
         )
@@ -116,6 +119,16 @@ def _examine(draft: Draft, input: Input | None) -> Verdict:
     verdict = Verdict(draft, with_lora_pins(task, run.manifest), input, run, weights=weights)
     _require_same_results(verdict, run)
     return verdict
+
+
+def _changed_served_models(task: Task) -> Iterator[str]:
+    """A finished run needs no server. In any other, the engine waits for it and asks before it sends."""
+    for name, stage in task.stages.items():
+        if served_model := engine_kind(str(stage.engine)).served_model:
+            require_installed(str(stage.engine))
+            with suppress(EngineUnavailable):
+                if (served := served_model(name, stage)) != stage.revision:
+                    yield f"  {name}.base_url={stage.base_url} serves {served}, not {stage.revision}"
 
 
 def is_other_hardware(draft: Draft, stored: Manifest) -> bool:

@@ -9,6 +9,7 @@ from collections import Counter
 import pytest
 from PIL import Image
 
+from jobs import generate
 from pipelines.engines.openai import server as client
 from tests.ar import tiny
 from tests.servers.support import KEY, SmallServer, last_text
@@ -86,6 +87,32 @@ def test_a_run_may_move_to_another_address_but_not_to_another_model(job, server)
         finally:
             other.shutdown()
     assert code == 2 and "serves owner/second" in output and len(other.bodies) == 2
+
+
+def test_a_finished_run_is_not_taken_for_that_of_another_model(job, server):
+    def unnamed():
+        return job.call(generate.main, "+modality=text2text", "platform=cpu", "prompt=hi", *on(server)).code
+
+    job.write(1)
+    assert chat(job, server).code == unnamed() == 0
+    server.root = "owner/second"
+    code, output = chat(job, server)
+    assert code == 2 and "serves owner/second, not owner/first" in output
+    assert chat(job, server, "dry_run=true").code == 0
+    assert unnamed() == 0 and len(server.bodies) == 3
+    server.root = "owner/first"
+    assert unnamed() == 0 and len(server.bodies) == 3
+
+
+def test_only_a_finished_run_needs_no_server(job, server):
+    job.write(2)
+    assert chat(job, server, "data.limit=1").code == 0
+    server.shutdown()
+    server.server_close()
+    assert chat(job, server, "data.limit=1").code == 0
+    assert chat(job, server, "+ar.options.retry_seconds=0.2").code == 1
+    code, output = chat(job, server, "output.dir=new")
+    assert code == 2 and "does not answer" in output
 
 
 def test_a_server_that_comes_back_with_another_model_is_not_used(job, server):

@@ -207,21 +207,16 @@ def _retry_after(headers: Mapping[str, str]) -> float:
 
 
 def served_model(name: str, stage: StageSettings) -> str:
-    """For a new run. A server that is not there is most likely a mistyped address, so nothing is retried."""
+    """Raises EngineUnavailable at once if there is no answer: the address is most likely mistyped."""
 
     async def ask() -> str:
         server = Server(name, stage, Limiter(1, 1))
         try:
             return await server.model()
         except _Fault as fault:
-            raise SettingsError(f"{name}.base_url={stage.base_url} does not answer: {fault}") from None
+            raise EngineUnavailable(f"{name}.base_url={stage.base_url} does not answer: {fault}") from None
         finally:
             await server.close()
 
     with ThreadPoolExecutor(1) as thread:  # A notebook's own thread already runs an event loop.
-        served = thread.submit(asyncio.run, ask()).result()
-    if stage.revision not in (None, served):
-        raise SettingsError(
-            f"{name}.base_url={stage.base_url} serves {served}, and {name}.revision is {stage.revision}."
-        )
-    return served
+        return thread.submit(asyncio.run, ask()).result()
