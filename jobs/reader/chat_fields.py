@@ -26,6 +26,7 @@ _DEFAULTS = {
 }
 _EMPTY: tuple[Any, ...] = (None, "", [], {}, "[]")
 _ALIASES = {"max_completion_tokens": "max_tokens", "top_logprobs": "logprobs"}
+_FLAGS = {"true": True, "1": True, "false": None, "0": None}
 _BAD_VALUE = (ValueError, TypeError, KeyError, AttributeError)
 # No record has a place for what these bring, whatever the engine.
 _NEVER_STORED = ("n", "functions", "function_call", "audio", "prompt_logprobs")
@@ -51,15 +52,20 @@ def given_fields(record: Mapping[str, Any], conversation: str) -> Iterator[tuple
         found |= flat | {f"body.{name}": value for name, value in (record.get("body") or {}).items()}
     if "body.max_completion_tokens" in found:  # It beats `max_tokens`, so it goes last.
         found["body.max_completion_tokens"] = found.pop("body.max_completion_tokens")
-    is_begun = cell(record, "body.continue_final_message")
     for place, value in found.items():
         name = place.removeprefix("body.")
         is_unset = value in (*_EMPTY, _DEFAULTS.get(name)) or (is_blank(value) and name != "stop")
-        is_implied = (name == "add_generation_prompt" and is_begun) or (
+        is_implied = (name == "add_generation_prompt" and is_begun(record)) or (
             name == "top_logprobs" and not cell(record, "body.logprobs") and not value
         )
         if not (name in NEUTRAL_FIELDS or is_unset or is_implied):
             yield place, _ALIASES.get(name, name), value
+
+
+def is_begun(record: Mapping[str, Any]) -> bool:
+    """Whether a batch line asks for its last turn to be continued."""
+    flags = (cell(record, f"{place}continue_final_message") for place in ("body.", ""))
+    return any(_FLAGS.get(str(flag).strip().lower()) for flag in flags)
 
 
 def offers_tools(record: Mapping[str, Any]) -> bool:
@@ -99,7 +105,7 @@ def _number(low: float, high: float, kind: type = float) -> Callable[[Any], Any]
 
 def _flag(value: Any) -> bool | None:
     """A spreadsheet holds it as text."""
-    return {"true": True, "1": True, "false": None, "0": None}[str(value).strip().lower()]
+    return _FLAGS[str(value).strip().lower()]
 
 
 def _stops(value: Any) -> list[str]:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from jobs.reader.cells import cell_json
 from jobs.reader.rows import ImageRef
 from prompt_utils.errors import RowError
 from prompt_utils.tool_calls import tool_call
@@ -61,7 +62,7 @@ def read_conversation(
     if is_begun and (_role(turns[-1]) != "assistant" or turns[-1].get("tool_calls")):
         raise RowError("malformed messages: continue_final_message needs a last turn of the assistant's text")
     # A dataset's closing assistant turn is the reference answer, which the model must not see.
-    while not is_begun and turns and _role(turns[-1]) == "assistant":
+    while not is_begun and ends_in_answer(turns):
         turns.pop()
     if "user" not in map(_role, turns) or _role(turns[-1]) == "system":
         raise RowError("malformed messages: there is no user turn to answer")
@@ -75,6 +76,19 @@ def read_conversation(
         last["content"] = [{"type": "image", "picture": image} for image in reader.spare] + _parts(last)
     parts = (part for message in messages for part in _parts(message))
     return Conversation(messages, [part.pop("picture") for part in parts if part["type"] == "image"])
+
+
+def turns_in(value: Any) -> list[Turn]:
+    """Those of a cell, for a first look. If it is malformed, its row says so when it is read."""
+    try:
+        turns = cell_json(value, "messages")
+    except RowError:
+        return []
+    return [turn for turn in turns if isinstance(turn, dict)] if isinstance(turns, list) else []
+
+
+def ends_in_answer(turns: Sequence[Turn]) -> bool:
+    return bool(turns) and _role(turns[-1]) == "assistant"
 
 
 @dataclass

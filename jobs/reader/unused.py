@@ -5,9 +5,17 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from jobs.reader.cells import cell, is_blank, list_in
-from jobs.reader.chat_fields import CHAT_COLUMNS, NEUTRAL_FIELDS, ChatRules, given_fields, offers_tools
-from jobs.reader.columns import normalise
+from jobs.reader.chat_fields import (
+    CHAT_COLUMNS,
+    NEUTRAL_FIELDS,
+    ChatRules,
+    given_fields,
+    is_begun,
+    offers_tools,
+)
+from jobs.reader.columns import BATCH_MESSAGES, normalise
 from jobs.reader.formats.table import Record
+from jobs.reader.messages import ROLES, ends_in_answer, turns_in
 from jobs.reader.roles import Roles
 from prompt_utils.errors import RowError, SettingsError
 
@@ -23,6 +31,8 @@ _UPPER = "|".join(["B", *map(str.title, MATERIAL), *map(str.upper, MATERIAL)])
 _KEY_IN_JSON = re.compile(rf'"(?:(?=[a-z])(?:{_LOWER})|(?=[A-Z])(?:{_UPPER}))"')
 _USUAL = "|".join(("role", "content", *NEUTRAL_FIELDS, "custom_id", "body", "method", "url", "type", "text"))
 _OTHER_KEY_IN_REQUEST = re.compile(rf'"(?=[\w-]++"\s*:)(?!(?:{_USUAL})")', re.ASCII)
+_ASSISTANT = "|".join(name for name, role in ROLES.items() if role == "assistant")
+_ANSWER_IN_REQUEST = re.compile(rf'"role"\s*:\s*"(?i:{_ASSISTANT})"')
 
 
 class UnusedInput:
@@ -32,11 +42,14 @@ class UnusedInput:
         self._roles, self._rules = roles, rules
 
     def is_in(self, text: str) -> bool:
-        return (_OTHER_KEY_IN_REQUEST if '"body"' in text else _KEY_IN_JSON).search(text) is not None
+        patterns = (_OTHER_KEY_IN_REQUEST, _ANSWER_IN_REQUEST) if '"body' in text else (_KEY_IN_JSON,)
+        return any(pattern.search(text) for pattern in patterns)
 
     def is_among(self, header: Sequence[str]) -> bool:
         others = [name for name in header if name != self._roles.prompt]
-        return any(normalise(name) in _KEYS or name in ("B", "body") for name in others)
+        return BATCH_MESSAGES in header or any(
+            normalise(name) in _KEYS or name in ("B", "body") for name in others
+        )
 
     def check(self, record: Record) -> None:
         fields, roles = record.fields, self._roles
@@ -49,6 +62,12 @@ class UnusedInput:
                 f"data.prompt_column={asked_in}."
                 + " For several replies to each, set samples."
                 * ("body.n" in dropped)
+            )
+        if conversation == BATCH_MESSAGES and _drops_last_turn(fields):
+            raise SettingsError(
+                f"{record.place} ends in an assistant's turn, which the model would not see. To have it "
+                "continued, add body.continue_final_message. To run only the messages before it, with the "
+                f"job's own settings, set data.prompt_column={BATCH_MESSAGES}."
             )
         if not conversation and roles.prompt and isinstance(prompt := cell(fields, roles.prompt), str):
             names = [name for name in fields if name != roles.prompt and normalise(name) in MATERIAL]
@@ -70,12 +89,14 @@ def _is_given(value: Any) -> bool:
 
 def _refused_fields(fields: Mapping[str, Any], conversation: str, rules: ChatRules) -> Iterator[str]:
     yield from (place for place, name, _ in given_fields(fields, conversation) if rules.refuses(name))
-    turns = cell(fields, conversation)
-    has_calls = isinstance(turns, list) and any(
-        isinstance(turn, dict) and turn.get("tool_calls") for turn in turns
-    )
-    if has_calls and rules.refuses("tool_calls"):
+    turns = turns_in(cell(fields, conversation))
+    if rules.refuses("tool_calls") and any(turn.get("tool_calls") for turn in turns):
         yield "tool_calls"
+
+
+def _drops_last_turn(fields: Mapping[str, Any]) -> bool:
+    """A dataset's closing answer is a reference. A request has none."""
+    return ends_in_answer(turns_in(cell(fields, BATCH_MESSAGES))) and not is_begun(fields)
 
 
 def _texts(value: Any) -> Iterator[str]:

@@ -66,11 +66,21 @@ def test_what_no_record_could_hold_stops_the_job_on_any_engine(tmp_path, body):
 def test_a_begun_answer_is_kept_and_a_reference_answer_is_not(tmp_path):
     messages = [*ASKED, {"role": "assistant", "content": "It"}]
     flags = {"continue_final_message": True, "add_generation_prompt": False}
-    begun, whole, lacking = batch(tmp_path, {"messages": messages} | flags, {"messages": messages}, flags)
+    begun, lacking = batch(tmp_path, {"messages": messages} | flags, flags)
+    (whole,) = rows_of(jsonl(tmp_path / "dataset.jsonl", {"messages": messages}))
     assert (begun.prompt, begun.messages, whole.messages) == ("Rain?", messages, ASKED)
     assert begun.chat_fields == {"continue_final_message": True} and causes([lacking]) == [
         "malformed messages"
     ]
+
+
+@pytest.mark.parametrize("plain_rows", [0, 1500])
+@pytest.mark.parametrize("flags", [{}, {"add_generation_prompt": False}, {"continue_final_message": "false"}])
+def test_a_batch_line_has_no_reference_answer_to_leave_out(tmp_path, flags, plain_rows):
+    messages = [*ASKED, {"role": "assistant", "content": "It"}]
+    with pytest.raises(SettingsError, match=f"line {plain_rows + 1} ends in .*continue_final_message"):
+        batch(tmp_path, *[{}] * plain_rows, {"messages": messages} | flags)
+    assert rows_of(tmp_path / "p.jsonl", prompt_column="body.messages")[-1].messages == ASKED
 
 
 def test_a_datasets_tools_and_calls_get_openais_form(tmp_path):
