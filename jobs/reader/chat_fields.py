@@ -8,6 +8,7 @@ from typing import Any
 from jobs.reader.cells import cell, cell_json, is_blank
 from jobs.reader.columns import BATCH_MESSAGES
 from jobs.reader.limits import MAX_SEED
+from jobs.reader.messages import fields_in, turns_in
 from prompt_utils.conversation import MAX_TOP_LOGPROBS
 from prompt_utils.errors import RowError
 
@@ -60,6 +61,7 @@ def given_fields(record: Mapping[str, Any], conversation: str) -> Iterator[tuple
         )
         if not (name in NEUTRAL_FIELDS or is_unset or is_implied):
             yield place, _ALIASES.get(name, name), value
+    yield from ((name, name, True) for name in fields_in(turns_in(cell(record, conversation))))
 
 
 def is_begun(record: Mapping[str, Any]) -> bool:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from jobs.reader.cells import cell_json
+from jobs.reader.cells import cell, cell_json
 from jobs.reader.rows import ImageRef
 from prompt_utils.errors import RowError
 from prompt_utils.tool_calls import tool_call
@@ -91,6 +91,15 @@ def ends_in_answer(turns: Sequence[Turn]) -> bool:
     return bool(turns) and _role(turns[-1]) == "assistant"
 
 
+def fields_in(turns: Sequence[Turn]) -> Iterator[str]:
+    """What they hold that not every engine can use. Every engine shows a picture in high detail."""
+    if any(turn.get("name") and _role(turn) != "tool" for turn in turns):
+        yield "messages.name"
+    parts = (part for turn in turns if isinstance(turn.get("content"), list) for part in turn["content"])
+    if any(isinstance(part, dict) and _detail(part) not in (None, "high") for part in parts):
+        yield "image_url.detail"
+
+
 @dataclass
 class _TurnReader:
     spare: list[ImageRef]
@@ -104,7 +113,7 @@ class _TurnReader:
         if role is None:
             name = _either(turn, "role", "from")
             raise RowError(f"malformed messages: the role {name!r} is not system, user, assistant or tool")
-        others = self._tool_fields(turn, role)
+        others = self._tool_fields(turn, role) | ({"name": turn["name"]} if turn.get("name") else {})
         if content is None and "tool_calls" in others:
             content = ""
         if isinstance(content, list):
@@ -122,7 +131,7 @@ class _TurnReader:
                 raise RowError("malformed messages: a tool's turn follows no tool call")
             call_id = turn.get("tool_call_id") or self.calls[self.answered]["id"]
             self.answered += 1
-            return {"tool_call_id": call_id} | ({"name": turn["name"]} if turn.get("name") else {})
+            return {"tool_call_id": call_id}
         if not turn.get("tool_calls"):
             return {}
         self.answered = len(self.calls)
@@ -145,7 +154,8 @@ class _TurnReader:
             return self._tagged(text) if self.reads_tags and IMAGE_TAG in text else [_text_part(text)]
         if kind not in IMAGE_PARTS:
             raise RowError(f"malformed messages: a part of type {kind!r} holds neither text nor an image")
-        return [_image_part(self.find([part.get(key) for key in IMAGE_KEYS]) or self.spare)]
+        image = _image_part(self.find([part.get(key) for key in IMAGE_KEYS]) or self.spare)
+        return [image | {"detail": detail} if (detail := _detail(part)) else image]
 
     def _tagged(self, text: str) -> list[Turn]:
         first, *others = _TAG.split(text)
@@ -166,6 +176,11 @@ def _either(mapping: Turn, usual: str, other: str) -> Any:
 
 def _role(turn: Turn) -> str | None:
     return ROLES.get(str(_either(turn, "role", "from")).lower())
+
+
+def _detail(part: Turn) -> Any:
+    detail = cell(part, "image_url.detail") or part.get("detail")
+    return None if detail in ("", "auto") else detail
 
 
 def _text_part(text: str) -> Turn:

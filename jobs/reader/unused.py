@@ -25,7 +25,7 @@ NESTED_INPUT = "instances.0.input"
 LETTERS = "ABCDEFGHIJ"  # Multiple-choice sets also give each option a column.
 
 # These find the few lines of JSON that are worth parsing.
-_KEYS = (*MATERIAL, *CHAT_COLUMNS, "instances", "tool_calls")
+_KEYS = (*MATERIAL, *CHAT_COLUMNS, "instances", "tool_calls", "detail")
 _LOWER = "|".join(_KEYS)
 _UPPER = "|".join(["B", *map(str.title, MATERIAL), *map(str.upper, MATERIAL)])
 _KEY_IN_JSON = re.compile(rf'"(?:(?=[a-z])(?:{_LOWER})|(?=[A-Z])(?:{_UPPER}))"')

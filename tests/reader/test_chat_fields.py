@@ -109,3 +109,10 @@ def test_functions_beside_a_plain_prompt_are_its_tools_and_other_tools_are_not(t
     assert asked == [(None, {}, None), (None, {}, None), (ASKED, {"tools": TOOLS}, None)]
     with pytest.raises(SettingsError, match="line 3 has tools"):
         open_source(DataSettings(str(path)), None, False, False, ChatRules(honoured=()))
+
+
+def test_a_speakers_name_is_kept_or_stops_the_job(tmp_path):
+    named = [ASKED[0] | {"name": "alice"}]
+    assert batch(tmp_path, {"messages": named})[0].messages == named
+    with pytest.raises(SettingsError, match=r"line 1 has messages\.name"):
+        open_source(DataSettings(str(tmp_path / "p.jsonl")), None, False, False, ChatRules(honoured=()))

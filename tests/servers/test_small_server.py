@@ -315,6 +315,20 @@ def test_a_batch_line_is_sent_whole_and_in_the_form_of_openais_spec(job, server)
     assert code == 2 and "does not show to this model" in output
 
 
+def test_a_name_and_a_pictures_detail_are_sent_or_stop_the_job(job, server):
+    Image.new("RGB", (8, 8)).save(job.folder / "a.png")
+    parts = [{"type": "image_url", "image_url": {"url": "a.png", "detail": each}} for each in ("auto", "low")]
+    turn = {"role": "user", "name": "alice", "content": [*parts, {"type": "text", "text": "Same?"}]}
+    job.input.write_text(json.dumps({"body": {"messages": [turn]}}) + "\n")
+    code, output = job.run("+modality=img2text", "ar.engine=transformers", "ar.model=any/model")
+    assert code == 2 and "line 1 has image_url.detail," in output
+    assert job.run("+modality=img2text", *on(server)).code == 0
+    (body,) = server.bodies
+    (sent,) = body["messages"]
+    assert body.keys() == {"model", "messages", "seed"} and sent["name"] == "alice"
+    assert [part["image_url"].get("detail") for part in sent["content"][:2]] == [None, "low"]
+
+
 def test_a_dry_run_shows_the_request_and_sends_nothing(job, server):
     job.write(1)
     code, output = chat(job, server, "dry_run=true", "ar.max_tokens=7", "+bot_task=think")

@@ -17,6 +17,7 @@ CHAT_FIELDS = (
     *SAMPLING_FIELDS,
     *TEMPLATE_FIELDS,
     *TURN_FIELDS,
+    "messages.name",
     "max_tokens",
     "stop",
     "response_format",

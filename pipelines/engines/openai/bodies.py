@@ -16,6 +16,7 @@ Body = dict[str, Any]
 
 # The options that are not sent, with their defaults in seconds.
 CLIENT_OPTIONS = {"timeout": 1800.0, "retry_seconds": 300.0}
+_IN_MESSAGES = (*TURN_FIELDS, "messages.name", "image_url.detail")
 
 
 class ServerFormat:
@@ -43,7 +44,7 @@ def chat_body(ar: ArSettings, talk: Talk, picture_urls: Sequence[str]) -> Body:
     if ar.json_schema:
         schema = {"name": "reply", "schema": json.loads(ar.json_schema)}
         fields["response_format"] = {"type": "json_schema", "json_schema": schema}
-    fields |= _options(ar) | {name: value for name, value in own.items() if name not in TURN_FIELDS}
+    fields |= _options(ar) | {name: value for name, value in own.items() if name not in _IN_MESSAGES}
     fields |= {
         "model": ar.model,
         "messages": _messages(turn.conversation.messages, picture_urls),
@@ -126,13 +127,14 @@ def _sent(fields: Mapping[str, Any], stage: StageSettings) -> Body:
 def _messages(messages: Iterable[Message], picture_urls: Sequence[str]) -> list[Message]:
     urls = iter(picture_urls)
 
+    def picture(part: Message) -> Message:
+        detail = {"detail": part["detail"]} if "detail" in part else {}
+        return {"type": "image_url", "image_url": {"url": next(urls), **detail}}
+
     def content(message: Message) -> Any:
         parts = parts_of(message)
         if all(part["type"] == "text" for part in parts):
             return text_of(message)  # Some servers take nothing else, and vLLM would add line breaks.
-        return [
-            part if part["type"] == "text" else {"type": "image_url", "image_url": {"url": next(urls)}}
-            for part in parts
-        ]
+        return [part if part["type"] == "text" else picture(part) for part in parts]
 
     return [{**message, "content": content(message)} for message in messages]
