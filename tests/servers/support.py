@@ -112,10 +112,8 @@ class _Handler(BaseHTTPRequestHandler):
         return body
 
     def chat(self, body, message):
-        choice = {
-            "message": message or {"content": f"{last_text(body)}|{body.get('seed')}"},
-            "finish_reason": "stop",
-        }
+        message = dict(message or {"content": f"{last_text(body)}|{body.get('seed')}"})
+        choice = {"finish_reason": message.pop("finish_reason", "stop"), "message": message}
         return {
             "choices": [choice],
             "usage": {"prompt_tokens": self.server.prompt_tokens(body), "completion_tokens": 2},

@@ -265,6 +265,41 @@ def test_a_stop_string_ends_the_answer_and_not_the_thought(job, server):
     assert [(row["think"], row["text"]) for row in job.rows()] == [("a.b", "c")]
 
 
+THOUGHT = "One. " + "Hm " * 30 + "two."
+
+
+def opens_the_thought(body):
+    """A template that ends in `<think>` unless thinking is off, on a server with no reasoning parser."""
+    thinks = body.get("chat_template_kwargs", {}).get("enable_thinking", True)
+    text = f"{THOUGHT}\n</think>\n\n" * thinks + "It is 391. Sure."
+    for stop in body.get("stop", ()):
+        text = text.partition(stop)[0]
+    words, limit = text.split(" "), body.get("max_completion_tokens", 999)
+    return {"content": " ".join(words[:limit]), "finish_reason": "length" if len(words) > limit else "stop"}
+
+
+@pytest.mark.parametrize(
+    ("overrides", "think", "text", "is_flagged"),
+    [
+        (["ar.stop=[.]"], THOUGHT, "It is 391", False),
+        (["ar.max_tokens=2"], "One. Hm", "", True),
+        (["ar.stop=[.]", "ar.max_tokens=2"], "One. Hm", "", True),
+        (["+bot_task=think"], THOUGHT, "It is 391. Sure.", False),
+        (["+bot_task=vanilla", "ar.max_tokens=2"], None, "It is", False),
+    ],
+)
+def test_a_thought_that_the_template_opens_is_never_the_answer(
+    job, server, overrides, think, text, is_flagged
+):
+    job.write(3)
+    server.script = opens_the_thought
+    assert chat(job, server, *overrides).code == 0
+    got = [(row["think"], row["text"], bool(row["warnings"])) for row in job.rows()]
+    assert got == [(think, text, is_flagged)] * 3
+    assert sum("17 times 23" in last_text(body) for body in server.bodies) <= 4
+    assert not any("step by step" in last_text(body) for body in server.bodies)
+
+
 def test_missing_log_probabilities_stop_the_job(job, server):
     job.write(1)
     code, output = chat(job, server, "ar.logprobs=0")

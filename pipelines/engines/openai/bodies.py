@@ -65,11 +65,20 @@ def chat_body(ar: ArSettings, talk: Talk, picture_urls: Sequence[str]) -> Body:
     return _sent(fields, ar)
 
 
-def probe_body(ar: ArSettings, max_tokens: int = 1, thinking: bool = False, **fields: Any) -> Body:
+def probe_body(ar: ArSettings, max_tokens: int = 1, **fields: Any) -> Body:
     """A short request of our own, which shows how the server treats one."""
-    messages = [{"role": "user", "content": "What is 17 times 23?"}]
+    messages = [{"role": "user", "content": "What is 17 times 23? Give only the number."}]
     fields |= {"model": ar.model, "messages": messages, "max_completion_tokens": max_tokens, "seed": 0}
-    return _sent(fields | {"chat_template_kwargs": _switches(True) if thinking else None}, ar)
+    return _sent(fields, ar)
+
+
+def thinking_fields(body: Body | None = None) -> Body:
+    """The fields of a request that turn thinking on or off. With no request, those that turn it on."""
+    if body is None:
+        return {"chat_template_kwargs": _switches(True), "reasoning_effort": None}
+    variables = body.get("chat_template_kwargs") or {}
+    switches = {name: value for name, value in variables.items() if "think" in name or "reason" in name}
+    return {"chat_template_kwargs": switches or None, "reasoning_effort": body.get("reasoning_effort")}
 
 
 def image_body(dit: DitSettings, request: Request) -> Body:

@@ -4,6 +4,7 @@ import asyncio
 import base64
 import io
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -12,7 +13,14 @@ from PIL import Image
 
 from pipelines.contract import Request, Result
 from pipelines.engines.chat.talk import Talk, dialogue_for
-from pipelines.engines.openai.bodies import Body, ServerFormat, chat_body, image_body, probe_body
+from pipelines.engines.openai.bodies import (
+    Body,
+    ServerFormat,
+    chat_body,
+    image_body,
+    probe_body,
+    thinking_fields,
+)
 from pipelines.engines.openai.server import Post, Server
 from pipelines.settings import Task
 from prompt_utils.dialogue import Dialogue, Said
@@ -21,6 +29,7 @@ from prompt_utils.tool_calls import EXAMPLE_TOOL
 
 _CHAT = "/chat/completions"
 _MARKUP = ServerFormat.markup
+_PROBE_TOKENS = (16, 256, 2048)
 
 
 class TextStage:
@@ -29,7 +38,8 @@ class TextStage:
         self._server, self._task, self._ar = server, task, task.ar
         self._dialogue: Dialogue | None = None
         self._shows_tools = False
-        self._probing = asyncio.Lock()
+        self._samples: dict[str, Said] = {}
+        self._probing, self._sampling = asyncio.Lock(), asyncio.Lock()
 
     async def run(self, request: Request) -> Result:
         talk, said = Talk(await self._prepare(request), request), None
@@ -38,11 +48,11 @@ class TextStage:
         while turn := talk.next_turn(said):
             body = chat_body(self._ar, talk, urls)
             choice, usage = await self._complete(body)
-            said = _said(choice)
+            said = await self._read(choice, body)
             if turn.stop and not turn.stop_tag and _ended_in_thought(said):
                 # A server looks for stop strings in the thought too, and they are meant for the answer.
                 choice, usage = await self._complete({name: body[name] for name in body.keys() - {"stop"}})
-                said = _cut_answer(_said(choice), turn.stop)
+                said = _cut_answer(await self._read(choice, body), turn.stop)
             if usage:
                 talk.count(usage.get("prompt_tokens") or 0, usage.get("completion_tokens") or 0)
             if body.get("logprobs"):
@@ -66,16 +76,38 @@ class TextStage:
         """Find out, once, what only the server's chat template knows."""
         async with self._probing:
             if self._dialogue is None:
-                thinks = "think" in self._task.preset.sections and await self._thinks()
+                thinks = "think" in self._task.preset.sections and _has_thought(await self._sample())
                 self._dialogue = dialogue_for(self._task, ServerFormat(thinks))
             if "tools" in request.chat_fields and not self._shows_tools:
                 await self._require_tools()
                 self._shows_tools = True
             return self._dialogue
 
-    async def _thinks(self) -> bool:
-        said = _said((await self._probe(probe_body(self._ar, 16, thinking=True)))[0])
-        return said.thought is not None or _MARKUP.split(said.text).thought is not None
+    async def _read(self, choice: Mapping[str, Any], body: Body) -> Said:
+        """If the template opens the thought, a reply that ends inside it has no tag. It is given one."""
+        said = _said(choice)
+        may_be_unfinished = (said.cut or "stop" in body) and not (_has_thought(said) or said.tool_calls)
+        if (
+            may_be_unfinished
+            and not body.keys() & {"continue_final_message", "response_format"}
+            and _lacks_opening(await self._sample())
+            and _lacks_opening(await self._sample(body))
+        ):
+            return replace(said, text=_MARKUP.opening + said.text)
+        return said
+
+    async def _sample(self, like: Body | None = None) -> Said:
+        """A reply that is long enough to show a thought's tag, with thinking on or as that request has it."""
+        fields = thinking_fields(like)
+        async with self._sampling:
+            if (key := repr(fields)) not in self._samples:
+                said = _said((await self._probe(probe_body(self._ar, _PROBE_TOKENS[0], **fields)))[0])
+                with suppress(RowError):  # The server's context may be shorter.
+                    for tokens in _PROBE_TOKENS[1:]:
+                        if said.cut and not _has_thought(said):
+                            said = _said((await self._complete(probe_body(self._ar, tokens, **fields)))[0])
+                self._samples[key] = said
+            return self._samples[key]
 
     async def _require_tools(self) -> None:
         """If the server's template has no place for tools, they do not make the prompt longer."""
@@ -106,11 +138,18 @@ def _said(choice: Mapping[str, Any]) -> Said:
     )
 
 
+def _has_thought(said: Said) -> bool:
+    return said.thought is not None or _MARKUP.split(said.text).thought is not None
+
+
+def _lacks_opening(said: Said) -> bool:
+    return said.thought is None and _has_thought(said) and not said.text.lstrip().startswith(_MARKUP.opening)
+
+
 def _ended_in_thought(said: Said) -> bool:
     if said.cut or said.tool_calls:
         return False
-    split = _MARKUP.split(said.text)
-    return (said.thought is not None or split.thought is not None) and not split.answer.strip()
+    return _has_thought(said) and not _MARKUP.split(said.text).answer.strip()
 
 
 def _cut_answer(said: Said, stops: tuple[str, ...]) -> Said:
