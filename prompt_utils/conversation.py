@@ -1,6 +1,6 @@
 """A conversation and the rest of a chat request, as the reader writes them and every chat engine reads them.
 
-A message is OpenAI's, except that a picture is a bare `{"type": "image"}` part. A row's chat fields are those
+A message is OpenAI's, except that a picture is a `{"type": "image"}` part. A row's chat fields are those
 of an OpenAI request, except that `max_tokens` is the only limit, `stop` is a list, and `logprobs` is the
 number of rivals.
 """

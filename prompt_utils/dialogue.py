@@ -255,7 +255,7 @@ class Dialogue:
 def _instruct(messages: Sequence[Message], instruction: str, images: Sequence[Message] = ()) -> Message:
     question = next(message for message in reversed(messages) if message["role"] == "user")
     return {
-        "role": "user",
+        **question,
         "content": [*images, {"type": "text", "text": instruction.format(text_of(question))}],
     }
 
