@@ -4,6 +4,7 @@ It takes the arguments of `jobs.generate`.
 """
 
 import os
+import sys
 from collections.abc import Sequence
 
 from jobs.cli import program, run_command
@@ -32,7 +33,7 @@ def main(arguments: Sequence[str]) -> int:
     if fetched:
         from huggingface_hub.constants import HF_HUB_CACHE
 
-        print(f"The tasks must use the same cache: {HF_HUB_CACHE}")
+        print(f"The tasks must use the same cache: {HF_HUB_CACHE}", file=sys.stderr)
     else:
         print("This job needs nothing from the hub.")
     return 0

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import groupby
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -43,10 +43,15 @@ class Part(NamedTuple):
         return self.footer.log_end if self.footer else 0
 
 
+def open_parquet(file: Any) -> pq.ParquetFile:
+    # Reading ahead hands Python's buffers to Arrow's threads, which abort a process that is exiting.
+    return pq.ParquetFile(file, pre_buffer=False, page_checksum_verification=True)
+
+
 def decode_part(data: bytes, run_id: str) -> Part:
     """Keeps the row groups whose checksums hold, and nothing of another run's file."""
     try:
-        file = pq.ParquetFile(pa.BufferReader(data), page_checksum_verification=True)
+        file = open_parquet(pa.BufferReader(data))
         footer = Footer.of(file.metadata)
     except UNREADABLE:
         return Part(is_damaged=True)

@@ -18,7 +18,7 @@ from jobs.store.leases import Leases
 from jobs.store.locations import SCHEMES, Location, is_url, open_store
 from jobs.store.log import Header, Log
 from jobs.store.manifest import FILE_NAME, FORMAT_VERSION, Manifest, fingerprint_of
-from jobs.store.parts import UNREADABLE, Footer, Part, best_records, decode_part
+from jobs.store.parts import UNREADABLE, Footer, Part, best_records, decode_part, open_parquet
 from jobs.store.schema import SCHEMA, keys_of, schema_of
 from prompt_utils.errors import SettingsError
 
@@ -179,7 +179,7 @@ class Run:
             except FileNotFoundError:
                 return None
             with file, suppress(*UNREADABLE):
-                return PartSummary.of(seen.version, self._footer(pq.ParquetFile(file)))
+                return PartSummary.of(seen.version, self._footer(open_parquet(file)))
         part, now = self.load_part(chunk)
         if now is None:
             return None
@@ -260,7 +260,7 @@ class Run:
             yield from best_records(list(fresh.values()), schema_of(columns)).to_batches()
             return
         with file:
-            parquet = pq.ParquetFile(file, page_checksum_verification=True)
+            parquet = open_parquet(file)
             log_end = self._footer(parquet).log_end
             batches = self._row_groups(parquet, chunk.rows, columns)
             if later := [batch for number, batch in fresh.items() if number >= log_end]:

@@ -29,7 +29,7 @@ from jobs.store.catalog import PartSummary
 from jobs.store.chunks import Chunk, Tier
 from jobs.store.log import Entry, Header
 from jobs.store.manifest import FILE_NAME, FORMAT_VERSION, Manifest, fingerprint_of, minor_release
-from jobs.store.parts import UNREADABLE, Footer, Part, encode_part
+from jobs.store.parts import UNREADABLE, Footer, Part, encode_part, open_parquet
 from jobs.store.run import WORK, Run
 from jobs.store.schema import SCHEMA, schema_of, to_batch
 from jobs.store.tally import TALLY_COLUMNS, Tally
@@ -113,7 +113,7 @@ class Version1Run(Run):
 
     def _decode(self, data: bytes) -> Part:
         with suppress(*UNREADABLE):
-            file = pq.ParquetFile(pa.BufferReader(data))
+            file = open_parquet(pa.BufferReader(data))
             batches = list(self._row_groups(file, range(2**62), SCHEMA.names))
             return Part(self._footer(file)._replace(tally=Tally.total(map(Tally.of, batches))), batches)
         return Part(is_damaged=True)
@@ -124,7 +124,7 @@ class Version1Run(Run):
             with suppress(*UNREADABLE):
                 file, seen = self.directory.open(self.part_key(chunk))
                 with file:
-                    batches = self._row_groups(pq.ParquetFile(file), range(2**62), list(TALLY_COLUMNS))
+                    batches = self._row_groups(open_parquet(file), range(2**62), list(TALLY_COLUMNS))
                     return PartSummary(seen.version, tally=Tally.total(map(Tally.of, batches)))
         return super().inspect_part(chunk, thoroughly=True)
 

@@ -94,7 +94,8 @@ class Worker:
         except Exception as error:
             if self._stopping.is_set():
                 threading.Event().wait()  # Stopping broke it, and will end the process.
-            print(self._without_secrets(traceback.format_exc()), file=sys.stderr)
+            with suppress(OSError):  # The log may be on the disk that is full.
+                print(self._without_secrets(traceback.format_exc()), file=sys.stderr)
             if isinstance(error, EngineLost):
                 os._exit(1)  # The supervisor starts a fresh process.
             self._engines.discard()
