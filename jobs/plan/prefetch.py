@@ -58,7 +58,9 @@ def prefetch(verdicts: Sequence["Verdict"]) -> Iterator[str]:
         if _reads_hub(input := verdict.input):
             data = verdict.draft.job.data
             # `datasets` has already fetched and converted whatever is not plain Parquet.
-            paths = _fetch_files(_hub_files(input, verdict.rows)) or _table_files(input)
+            paths = _fetch_files(
+                _hub_files(input, verdict.rows if verdict.task.preset.takes_images else 0)
+            ) or _table_files(input)
             write_note(_input_key(input, verdict.rows), paths[:_NOTED_FILES])
             write_note(["dataset", data.path, data.revision], input.source.revision)
             yield (
@@ -93,7 +95,8 @@ def _table_files(input: Input) -> list[str]:
 def _hub_files(input: Input, rows: int) -> list[str]:
     """Every file of rows, since each task indexes them all, and the pictures that the first rows name."""
     locations = _table_files(input) if input.source.revision else []
-    if input.source.names_pictures:
+    # A pinned dataset's pictures need no stamps, but its rows may still name files of the repository.
+    if input.source.names_pictures or input.source.revision:
         pictures = (picture for row in input.read(range(rows)) for picture in pictures_of(row, 0))
         locations += (each.name for each in pictures if isinstance(each, FilePicture) and not each.problem())
     return [location for location in dict.fromkeys(locations) if location.startswith(HUB_PREFIX)]
