@@ -198,7 +198,7 @@ class Run:
     def block_batches(self, block: int, columns: Sequence[str] | None = None) -> Iterator[pa.RecordBatch]:
         """The wanted records of a block of rows so far, in order and about a megabyte at a time."""
         columns = list(columns or SCHEMA.names)
-        needed = [name for name in SCHEMA.names if name in {*columns, "row", "sample", "error"}]
+        needed = _with_key_columns(columns)
         chunks = self.grid.chunks_of(block)
         rows = chunks[0].rows
         stride = max(1, len(rows) * _CHUNKS_IN_MEMORY // len(chunks))
@@ -218,7 +218,7 @@ class Run:
         return pa.Table.from_batches(self.block_batches(block, columns), schema_of(columns))
 
     def chunk_table(self, chunk: Chunk, columns: Sequence[str], *, logged: bool = True) -> pa.Table:
-        needed = [name for name in SCHEMA.names if name in {*columns, "row", "sample", "error"}]
+        needed = _with_key_columns(columns)
         return pa.Table.from_batches(self._batches(chunk, needed, logged), schema_of(needed)).select(columns)
 
     def parts_stamp(self) -> str:
@@ -303,6 +303,11 @@ class Run:
 
     def upgrade(self, input: "Input", share: Callable[..., Any]) -> None:
         """Bring the directory to today's format."""
+
+
+def _with_key_columns(columns: Sequence[str]) -> list[str]:
+    """With those that choose each sample's best record, in the schema's order."""
+    return [name for name in SCHEMA.names if name in {*columns, "row", "sample", "error"}]
 
 
 def _parse(directory: Store, data: bytes) -> Run:
