@@ -17,7 +17,7 @@ from jobs.evaluation.records import LIGHT_COLUMNS, PUBLIC_COLUMNS, ROW_COLUMNS, 
 from jobs.evaluation.report.build import write_report
 from jobs.evaluation.scoring.function import ScoreFunction
 from jobs.evaluation.scoring.scores import ScoreOptions, score_points
-from jobs.evaluation.scoring.sheet import read_marks, stored_metrics
+from jobs.evaluation.scoring.stored import read_marks, stored_metrics
 from jobs.store.base import unique_name
 from jobs.store.locations import resolved
 from jobs.store.schema import keys_of, schema_of

@@ -76,6 +76,7 @@ class Result:
     # For each token: its `token`, `id` and `logprob`, and in `top` the same for the likeliest ones.
     token_logprobs: Sequence[Mapping[str, Any]] | None = None
     tool_calls: str | None = None  # A JSON list, in OpenAI's form.
+    metrics: Mapping[str, float] | None = None  # A scorer's numbers, by name.
 
 
 class EngineUnavailable(RuntimeError):

@@ -17,7 +17,7 @@ from jobs.evaluation.points import Point, typed_settings
 from jobs.evaluation.report.grid import Grid
 from jobs.evaluation.report.pictures import Pictures
 from jobs.evaluation.scoring.scorer import Metric
-from jobs.evaluation.scoring.sheet import read_marks, stored_metrics
+from jobs.evaluation.scoring.stored import read_marks, stored_metrics
 from jobs.evaluation.scoring.summary import compare, group_rows, tally_run
 from jobs.store import Run, progress_of
 from jobs.store.locations import Location, resolved

@@ -13,7 +13,7 @@ from jobs.evaluation.records import ROW_COLUMNS, Record, every_row, image_suffix
 from jobs.evaluation.redo import RedoCommands
 from jobs.evaluation.report.pictures import Addresses, Pictures
 from jobs.evaluation.scoring.scorer import Metric
-from jobs.evaluation.scoring.sheet import Marks, read_marks
+from jobs.evaluation.scoring.stored import Marks, read_marks
 from jobs.evaluation.scoring.summary import group_value
 from jobs.store import Run
 

@@ -9,7 +9,7 @@ from typing import Any
 from jobs.evaluation.inputs import draws
 from jobs.evaluation.records import Record
 from jobs.evaluation.scoring.scorer import Metric, Scorer
-from jobs.evaluation.scoring.sheet import holds_replaced_samples
+from jobs.evaluation.scoring.stored import holds_replaced_samples
 from jobs.launchers.local import fill
 from jobs.plan.drafts import Draft, draft_all
 from jobs.plan.fingerprint import comparable

@@ -12,7 +12,7 @@ from jobs.evaluation.scoring.columns import require_column
 from jobs.evaluation.scoring.function import ScoreFunction, function_scorers
 from jobs.evaluation.scoring.judge import vqa_scorers
 from jobs.evaluation.scoring.scorer import Metric, Scorer
-from jobs.evaluation.scoring.sheet import Marks, fill_sheet, read_marks
+from jobs.evaluation.scoring.stored import Marks, fill_sheet, read_marks
 from jobs.evaluation.scoring.summary import Line, compare, group_rows, tally_run
 from jobs.evaluation.scoring.text import TEXT_MEASURES, text_scorer
 from jobs.store import Run

@@ -15,7 +15,7 @@ from jobs.evaluation.inputs import Inputs
 from jobs.evaluation.points import Point, as_text, natural_order
 from jobs.evaluation.records import every_row
 from jobs.evaluation.scoring.intervals import Estimate, mean_score, student
-from jobs.evaluation.scoring.sheet import Marks
+from jobs.evaluation.scoring.stored import Marks
 from jobs.reader.cells import cell
 from jobs.store import Run
 
