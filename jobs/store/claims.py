@@ -5,7 +5,6 @@ that another worker has taken over. Claims only save work: what keeps results ri
 written only over the version that was merged into it.
 """
 
-from collections import Counter
 from collections.abc import Iterable
 from contextlib import suppress
 from itertools import product
@@ -97,10 +96,12 @@ class Claim:
     def has_failed(self, key: Key) -> bool:
         return key in self._failed
 
-    def _append(self, kind: Kind, records: pa.RecordBatch | None = None, key: Key | None = None) -> bool:
+    def _append(
+        self, kind: Kind, records: pa.RecordBatch | None = None, key: Key | None = None, attempt: str = ""
+    ) -> bool:
         tally = Tally.total([self._good, *self._failed.values()])
         logged = sum(map(len, self._logged))
-        header = Header(kind, self._worker, self._read_from, self._part.log_end, logged, tally, key)
+        header = Header(kind, self._worker, self._read_from, self._part.log_end, logged, tally, key, attempt)
         self.is_lost = self.is_lost or not self._log.create(self._next, Entry(header, records))
         self._next += not self.is_lost
         return not self.is_lost
@@ -111,9 +112,11 @@ class Claim:
         self._add(records)
         return self._append("records", records)
 
-    def note(self, kind: Literal["trial", "loading", "loaded"], key: Key | None = None) -> None:
+    def note(
+        self, kind: Literal["trial", "loading", "loaded"], key: Key | None = None, attempt: str = ""
+    ) -> None:
         """Says what the worker is about to do, and so what to blame should it die."""
-        self._append(kind, key=key)
+        self._append(kind, key=key, attempt=attempt)
 
     def publish(self, last: pa.RecordBatch | None = None) -> PartSummary | None:
         """Write the chunk's file, keeping every good record of the one that it replaces, and end the claim.
@@ -163,8 +166,8 @@ def listed_claims(run: Run) -> list[tuple[str, str]]:
     return [(chunk, worker) for chunk, _, worker in (name.partition(".") for name in run.claims.names())]
 
 
-def _count_deaths(headers: Iterable[Header]) -> tuple[int, Counter[Key]]:
-    """How many holders in a row have died on a batch, and how often each sample that ran alone killed one.
+def _count_deaths(headers: Iterable[Header]) -> tuple[int, dict[Key, list[str]]]:
+    """How many holders in a row have died on a batch, and the attempt of each that died on a lone sample.
 
     A holder counts as dead unless its last entry says that it released the chunk, or was loading a model.
     """
@@ -176,4 +179,8 @@ def _count_deaths(headers: Iterable[Header]) -> tuple[int, Counter[Key]]:
             del last_entries[-1:]
         last_entries.append(header)
     deaths = sum(header.kind not in ("release", "loading") and not header.key for header in last_entries)
-    return deaths, Counter(header.key for header in last_entries if header.key)
+    solo_deaths: dict[Key, list[str]] = {}
+    for header in last_entries:
+        if header.key:
+            solo_deaths.setdefault(header.key, []).append(header.attempt)
+    return deaths, solo_deaths

@@ -28,6 +28,7 @@ class Header(NamedTuple):
     logged: int  # How many records the log holds so far.
     tally: Tally  # Of the whole chunk so far, so that a count reads only the last header.
     key: tuple[int, int] | None = None  # The sample that a trial runs alone.
+    attempt: str = ""  # The command or array that makes the trial.
 
 
 class Entry(NamedTuple):
@@ -79,8 +80,8 @@ class Log:
 
 def _parse(line: bytes) -> tuple[str, Header | None]:
     with suppress(ValueError, TypeError):
-        checksum, kind, worker, read_from, based_on, logged, tally, key = json.loads(line)
-        return checksum, Header(
-            kind, worker, read_from, based_on, logged, Tally(*tally), key and (key[0], key[1])
-        )
+        checksum, *fields = json.loads(line)
+        header = Header(*fields)
+        key = header.key and (header.key[0], header.key[1])
+        return checksum, header._replace(tally=Tally(*header.tally), key=key)
     return "", None

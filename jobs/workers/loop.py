@@ -156,8 +156,10 @@ class Pass:
     def _generate_alone(self, sample: PendingSample) -> None:
         """On an engine that has not crashed, so that a crash can only be this sample's fault."""
         error = self._streaks.error_if_given_up(sample)
-        if (deaths := sample.claim.solo_deaths[sample.key]) >= DEATHS_BEFORE_FAILING:
-            error = f"crashed or hung the worker: {deaths} times when run alone"
+        if len(deaths := sample.claim.solo_deaths.get(sample.key, [])) >= DEATHS_BEFORE_FAILING:
+            error = f"crashed or hung the worker: {len(deaths)} times when run alone"
+            # An earlier command may have been killed from outside. Its failures get another try, last of all.
+            sample.failed_in = None if self._retry else deaths[-1]
         if error:
             return self._store(sample, Result(sample.key, error=error), by_engine=False)
         self._ensure_ready()

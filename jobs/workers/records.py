@@ -88,7 +88,10 @@ class RecordMaker:
             "finish_reason": [r.finish_reason or "stop" if r.error is None else None for r in results],
             "error": errors,
             "warnings": [list(map(self.without_secrets, r.warnings)) if r.warnings else () for r in results],
-            "failed_in": [None if error is None else self.attempt for error in errors],
+            "failed_in": [
+                None if error is None else sample.failed_in or self.attempt
+                for sample, error in zip(samples, errors, strict=True)
+            ],
             "input_file": [row.file for row in rows],
             "input_page": [row.page for row in rows],
             "input_hash": [sample.input_hash for sample in samples],

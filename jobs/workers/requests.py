@@ -41,6 +41,7 @@ class PendingSample:
     input_hash: str | None = None
     input_stamp: str | None = None
     device_seconds: float = 0.0
+    failed_in: str | None = None  # The attempt that its failure belongs to, if that is not this one.
 
 
 def seed_for(job_seed: int, row: Row, sample: int) -> int:

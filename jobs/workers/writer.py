@@ -88,7 +88,7 @@ class Writer:
         """A death inside this block counts against the sample, and against no other."""
         self.flush()
         with self._open[sample.claim].lock:
-            sample.claim.note("trial", sample.key)
+            sample.claim.note("trial", sample.key, self.records.attempt)
         yield
         self.flush()
 

@@ -119,6 +119,22 @@ def test_a_deadly_row_is_isolated_and_fails_alone(job, poison):
 
 
 @pytest.mark.slow
+def test_a_row_does_not_fail_because_earlier_commands_were_killed_on_it(job):
+    job.write(["hang", "b", "c"])
+    for count in range(1, 5):
+        process = job.start(*TEXT)
+        wait_until(lambda: len(job.requested()) == count)  # noqa: B023
+        family = family_of(process)
+        send(family, signal.SIGKILL)
+        process.wait()
+        wait_until(lambda: all(is_gone(member.pid) for member in family))  # noqa: B023
+    (job.folder / "awake").touch()
+    assert job.run(*TEXT).code == 0
+    job.assert_whole(3)
+    assert job.requested()[4:] == [(1, 0), (2, 0), (0, 0)]  # Should it kill the job, the rest is done.
+
+
+@pytest.mark.slow
 @on_disk_and_s3
 def test_32_processes_create_one_run(job):
     job.write(200)

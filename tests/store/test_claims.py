@@ -71,7 +71,7 @@ def test_a_death_counts_against_what_its_holder_was_doing(run, holders, deaths, 
             else:
                 claim.note(step, (1, 0) if step == "trial" else None)
     heir = take(run)
-    assert (heir.deaths, heir.solo_deaths[1, 0]) == (deaths, solo_deaths)
+    assert (heir.deaths, len(heir.solo_deaths.get((1, 0), []))) == (deaths, solo_deaths)
 
 
 def test_a_number_that_is_free_again_after_a_publication_claims_nothing(run, monkeypatch):
