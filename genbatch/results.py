@@ -2,25 +2,22 @@
 
 import os
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import pyarrow as pa
-
 from jobs import store
+from jobs.evaluation.export.options import ExportOptions
 from jobs.evaluation.export.write import export
-from jobs.evaluation.inputs import Inputs
 from jobs.evaluation.points import Point, find_points
-from jobs.evaluation.records import LIGHT_COLUMNS, PUBLIC_COLUMNS, ROW_COLUMNS, as_row
+from jobs.evaluation.records import PUBLIC_COLUMNS
 from jobs.evaluation.report.build import write_report
 from jobs.evaluation.scoring.function import ScoreFunction
 from jobs.evaluation.scoring.scores import ScoreOptions, score_points
-from jobs.evaluation.scoring.stored import read_marks, stored_metrics
+from jobs.evaluation.tables import data_frames, joined_tables, scored_rows
 from jobs.store.base import unique_name
 from jobs.store.locations import resolved
-from jobs.store.schema import keys_of, schema_of
 
 if TYPE_CHECKING:
     import datasets
@@ -69,10 +66,19 @@ class _Results:
         return as_location(store.open_store(to) / "index.html")
 
     def export(
-        self, layout: str, to: StrPath, *, samples: int | None = None, partial: bool = False
+        self,
+        layout: str,
+        to: StrPath,
+        *,
+        samples: int | None = None,
+        partial: bool = False,
+        score: str | None = None,
+        min: float | None = None,
+        best: int | None = None,
     ) -> Path | str:
         """As `jobs.export`. Returns `to`."""
-        print(*export(self.directory, layout, to, samples=samples, partial=partial), sep="\n")
+        options = ExportOptions(samples=samples, partial=partial, score=score, min=min, best=best)
+        print(*export(self.directory, layout, to, options), sep="\n")
         return as_location(store.open_store(to))
 
 
@@ -93,37 +99,20 @@ class Run(_Results):
         return progress.done + progress.failed
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
-        run = self._stored()
-        inputs = Inputs(run)
-        for batch, scores in _scored_batches(run, ROW_COLUMNS, _score_names(run)):
-            for index, record in enumerate(batch.to_pylist()):
-                row = as_row(record, inputs)
-                row["scores"] = {name: each[index] for name, each in scores.items()}
-                yield row
+        return scored_rows(self._stored())
 
     def to_pandas(self) -> "pandas.DataFrame":
-        """Every column but `image`, and a `score.NAME` column for each stored score."""
-        return self._table(LIGHT_COLUMNS).to_pandas()
+        """Every column but `image`, then `score.NAME` for each stored score, then the input's own columns."""
+        return data_frames([self._stored()])[0]
 
     def to_dataset(self) -> "datasets.Dataset":
-        """Every column, and the scores, in memory. `datasets.load_dataset` suits a large run better."""
+        """The same with `image`, in memory. `datasets.load_dataset` suits a large run better."""
         import datasets
 
-        return datasets.Dataset(self._table(PUBLIC_COLUMNS), fingerprint=unique_name())
+        return datasets.Dataset(joined_tables([self._stored()], PUBLIC_COLUMNS)[0], fingerprint=unique_name())
 
     def _stored(self) -> store.Run:
         return store.Run.open(self.directory)
-
-    def _table(self, columns: Sequence[str]) -> pa.Table:
-        run, schema = self._stored(), schema_of(columns)
-        names = _score_names(run)
-        for name in names:
-            schema = schema.append(pa.field(f"score.{name}", pa.float64()))
-        batches = [
-            pa.record_batch([*batch.columns, *scores.values()], schema)
-            for batch, scores in _scored_batches(run, columns, names)
-        ]
-        return pa.Table.from_batches(batches, schema)
 
 
 class Sweep(_Results):
@@ -144,11 +133,12 @@ class Sweep(_Results):
         """All the runs' tables, with a column for each setting that varies."""
         import pandas
 
-        frames = (
-            Run(as_location(point.run.directory)).to_pandas().assign(point=point.label, **_settings_of(point))
-            for point in find_points([self.directory])
+        points = find_points([self.directory])
+        labels = [{"point": point.label, **_settings_of(point)} for point in points]
+        frames = data_frames([point.run for point in points], taken=labels[0])
+        return pandas.concat(
+            [frame.assign(**label) for frame, label in zip(frames, labels, strict=True)], ignore_index=True
         )
-        return pandas.concat(frames, ignore_index=True)
 
 
 def open_run(directory: StrPath) -> Run:
@@ -162,23 +152,6 @@ def open_sweep(directory: StrPath) -> Sweep:
 
 def as_location(place: store.Store) -> Path | str:
     return place.local_path or str(place)
-
-
-def _score_names(run: store.Run) -> dict[str, str]:
-    """The identity of each stored score that still holds, by name."""
-    return {metric.name: metric.identity for metric in stored_metrics(run) if not metric.is_outdated}
-
-
-def _scored_batches(
-    run: store.Run, columns: Sequence[str], names: Mapping[str, str]
-) -> Iterator[tuple[pa.RecordBatch, dict[str, list[float | None]]]]:
-    """Each batch, and by name the stored scores of its records."""
-    sheets = {name: read_marks(run, identity) for name, identity in names.items()}
-    for block in run.grid.blocks:
-        pages = {name: next(sheet) for name, sheet in sheets.items()}
-        for batch in run.block_batches(block, columns):
-            found = {name: map(page.get, keys_of(batch)) for name, page in pages.items()}
-            yield batch, {name: [mark and mark.score for mark in marks] for name, marks in found.items()}
 
 
 def _settings_of(point: Point) -> dict[str, Any]:

@@ -4,6 +4,7 @@ import argparse
 from collections.abc import Sequence
 
 from jobs.cli import program, run_command
+from jobs.evaluation.export.options import ExportOptions
 from jobs.evaluation.export.write import LAYOUTS, export
 
 
@@ -21,9 +22,8 @@ def main(arguments: Sequence[str]) -> int:
     parser.add_argument("--partial", action="store_true", help="go on although samples failed or are missing")
     options = parser.parse_args(arguments)
 
-    lines = export(
-        options.directory, options.layout, options.to, samples=options.samples, partial=options.partial
-    )
+    asked = ExportOptions(samples=options.samples, partial=options.partial)
+    lines = export(options.directory, options.layout, options.to, asked)
     print(*lines, sep="\n")
     return 0
 

@@ -1,7 +1,7 @@
 import pytest
 
 import genbatch
-from tests.evaluation.support import DRAW, files_in, green
+from tests.evaluation.support import DRAW, files_in, green, make_run
 
 
 def test_a_job_runs_from_overrides_and_gives_pictures(tmp_path):
@@ -50,3 +50,20 @@ def test_a_function_given_directly_is_always_run_again(drawn):
     assert run.score(function := lambda row: worth[0])["mean"][0] == 1
     worth[0] = 2
     assert run.score(function)["mean"][0] == 2
+
+
+def test_tables_have_the_inputs_columns_under_names_of_their_own(tmp_path):
+    rows = [
+        {"prompt": "a", "seed": "theirs", "point": 1, "answer": 5},
+        {"prompt": "b", "point": 2, "answer": "5", "hash": 2**62 + 1},
+    ]
+    sweep = genbatch.open_sweep(make_run(tmp_path / "run", rows, "-m", *DRAW, "dit.steps=1,2"))
+    frame = sweep.to_pandas()
+    assert list(frame["input.point"]) == [1, 2, 1, 2] and frame["point"][0] == "dit.steps=1"
+    assert list(frame["answer"]) == [5, "5", 5, "5"] and frame["input.seed"][0] == "theirs"
+    assert frame["hash"][1] == 2**62 + 1 and frame["hash"].isna()[0] and "input.prompt" not in frame
+    dataset = next(iter(sweep)).to_dataset()
+    assert [(row["answer"], row["point"], row["image"].size) for row in dataset] == [
+        (5, 1, (8, 8)),
+        ("5", 2, (8, 8)),
+    ]

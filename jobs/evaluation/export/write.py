@@ -9,6 +9,7 @@ from jobs.evaluation.export.benchmarks import BENCHMARKS
 from jobs.evaluation.export.checks import checked, exported
 from jobs.evaluation.export.general import GENERAL
 from jobs.evaluation.export.layout import Batches, Layout
+from jobs.evaluation.export.options import ExportOptions
 from jobs.evaluation.records import PUBLIC_COLUMNS
 from jobs.store import Run, find_runs, open_store
 from jobs.store.locations import Location, resolved
@@ -17,9 +18,7 @@ from prompt_utils.errors import SettingsError
 LAYOUTS = BENCHMARKS | GENERAL
 
 
-def export(
-    directory: Location, name: str, to: Location, *, samples: int | None = None, partial: bool = False
-) -> list[str]:
+def export(directory: Location, name: str, to: Location, options: ExportOptions) -> list[str]:
     """Returns what the user should be told."""
     if (layout := LAYOUTS.get(name)) is None:
         raise SettingsError(f"{name} is not a layout. Choose from: {', '.join(LAYOUTS)}.")
@@ -29,7 +28,7 @@ def export(
     require_unused(destination)
     if name == "flat" and any(".zip" in str(destination / place) for place in places):
         raise SettingsError("clean-fid takes any path with .zip in it for an archive. Choose another name.")
-    runs = [checked(run, name, layout, samples, partial=partial) for run in runs]
+    runs = [checked(run, name, layout, options.samples, partial=options.partial) for run in runs]
 
     lines = []
     with staged(destination) as folder:
