@@ -1,12 +1,11 @@
 """Runs side by side, each labelled with the settings that tell it from the others."""
 
 import json
-import math
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
-from jobs.store import Run, Store, find_runs
+from jobs.plan.ordering import natural_order
+from jobs.store import Run, find_runs
 from jobs.store.locations import Location, resolved
 
 Settings = Mapping[str, str | None]
@@ -17,27 +16,10 @@ UNSET = "unset"
 class Point:
     run: Run
     varied: dict[str, str]  # By dotted key, written as on a command line.
-    _compared: dict[Store, bool] = field(default_factory=dict, compare=False)
 
     @property
     def label(self) -> str:
         return " ".join(f"{key}={value}" for key, value in self.varied.items()) or self.run.directory.name
-
-    def has_rows_of(self, other: "Point") -> bool:
-        """Whether a row number means the same input row in both, though one's input may have grown."""
-        if self.run.manifest.input_contents == other.run.manifest.input_contents:
-            return True
-        if other.run.directory not in self._compared:
-            ours, theirs = (_sources(point.run) for point in (self, other))
-            shared = ours.keys() & theirs.keys()
-            self._compared[other.run.directory] = bool(shared) and all(
-                ours[row] == theirs[row] for row in shared
-            )
-        return self._compared[other.run.directory]
-
-
-def _sources(run: Run) -> dict[int, int]:
-    return {record["row"]: hash(record["source"]) for record in run.records(["row", "source"])}
 
 
 def find_points(directories: Iterable[Location]) -> list[Point]:
@@ -58,14 +40,6 @@ def as_text(value: object) -> str:
     if isinstance(value, float) and value.is_integer():
         value = int(value)
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-
-
-def natural_order(text: str) -> tuple[float, str]:
-    """Numbers by size, then words."""
-    with suppress(ValueError):
-        if math.isfinite(number := float(text)):
-            return number, text
-    return math.inf, text
 
 
 def _differences(runs: Sequence[Run]) -> list[dict[str, str]]:

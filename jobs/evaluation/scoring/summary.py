@@ -6,16 +6,18 @@ from array import array
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from statistics import fmean
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
-from jobs.evaluation.inputs import Inputs
-from jobs.evaluation.points import Point, as_text, natural_order
+from jobs.evaluation.inputs import Inputs, draws
+from jobs.evaluation.matching import Matching, match_rows
+from jobs.evaluation.points import Point, as_text
 from jobs.evaluation.records import every_row
-from jobs.evaluation.scoring.intervals import Estimate, mean_score, student
+from jobs.evaluation.scoring.intervals import Estimate, mean_score
+from jobs.evaluation.scoring.ranking import Entrant, Standing, rank
 from jobs.evaluation.scoring.stored import Marks
+from jobs.plan.ordering import natural_order
 from jobs.reader.cells import cell
 from jobs.store import Run
 
@@ -28,8 +30,9 @@ Group = tuple[str, str] | None  # A column and its value, or None for all rows.
 @dataclass(frozen=True)
 class Tally:
     counts: Counter[str]  # Of samples, by COUNTS.
+    blank: int  # Pictures of one colour. They are scored like any other.
     rows: np.ndarray  # Those with a score, in order.
-    prompt_means: Sequence[float]  # One for each of them.
+    prompt_means: np.ndarray  # One for each of them.
 
 
 @dataclass(frozen=True)
@@ -39,12 +42,16 @@ class Line:
     point: Point
     group: Group
     tally: Tally
-    is_best: bool
-    gap: Estimate  # To the best point, prompt by prompt.
+    estimate: Estimate
+    standing: Standing | None  # None if it is not ranked.
 
     @property
-    def estimate(self) -> Estimate:
-        return mean_score(self.tally.prompt_means)
+    def is_best(self) -> bool:
+        return self.standing is not None and self.standing.rank == 1
+
+    @property
+    def prompts(self) -> int:
+        return len(self.tally.rows)
 
     @property
     def left_out(self) -> int:
@@ -52,15 +59,22 @@ class Line:
 
     def as_json(self) -> dict[str, Any]:
         column, value = self.group or (None, None)
+        standing = self.standing
+        gap = standing.gap if standing else Estimate()
         return {
             "point": self.point.label,
             "column": column,
             "value": value,
             **self.estimate._asdict(),
-            "prompts": len(self.tally.prompt_means),
+            "prompts": self.prompts,
             **{name: self.tally.counts[name] for name in COUNTS},
+            "blank": self.tally.blank,
             "best": self.is_best,
-            **{f"gap_{name}": bound for name, bound in self.gap._asdict().items()},
+            "rank": standing and standing.rank,
+            "shared_prompts": standing and standing.shared,
+            "shared_mean": standing and standing.mean,
+            **{f"gap_{name}": bound for name, bound in gap._asdict().items()},
+            "told_apart": standing.is_told_apart if standing and not self.is_best else None,
         }
 
 
@@ -86,18 +100,21 @@ def group_rows(run: Run, columns: Sequence[str]) -> Mapping[Group, Sequence[int]
 def tally_run(run: Run, pages: Iterable[Marks], groups: Mapping[Group, Sequence[int]]) -> dict[Group, Tally]:
     """`pages` has each block's marks. Only a few numbers for each row outlive its page."""
     counts, sums = np.empty((run.manifest.rows, len(COUNTS)), np.int32), np.empty(run.manifest.rows)
+    blank = np.zeros(run.manifest.rows, np.int32)
     for block, marks in zip(run.grid.blocks, pages, strict=True):
         span = run.grid.rows_of(block)
         place = slice(span.start, span.stop)
         counts[place], sums[place] = _count_block(run, block, marks)
+        if draws(run):
+            np.add.at(blank, _rows_of_blank_pictures(run, block), 1)
 
     scored = counts[:, COUNTS.index("scored")]
     means = np.divide(sums, scored, out=sums, where=scored > 0)
 
     def tally(rows: np.ndarray) -> Tally:
         totals = Counter(dict(zip(COUNTS, counts.take(rows, axis=0).sum(axis=0).tolist(), strict=True)))
-        rows = rows[scored[rows] > 0] if totals["scored"] < totals.total() else rows
-        return Tally(totals, rows, _floats(means[rows]))
+        kept = rows[scored[rows] > 0] if totals["scored"] < totals.total() else rows
+        return Tally(totals, int(blank[rows].sum()), kept, means[kept])
 
     whole: dict[Group, Tally] = {None: tally(np.arange(len(means)))}
     return whole | {group: tally(np.asarray(rows)) for group, rows in groups.items()}
@@ -121,29 +138,47 @@ def _count_block(run: Run, block: int, marks: Marks) -> tuple[np.ndarray, list[f
     return counts, list(map(math.fsum, scores))
 
 
-def _floats(values: np.ndarray) -> Sequence[float]:
-    """A view that gives Python's floats, in a quarter of a list's memory."""
-    return cast(Sequence[float], values.data)
+def _rows_of_blank_pictures(run: Run, block: int) -> list[int]:
+    table = run.block_table(block, ["row", "warnings"])
+    pairs = zip(table["row"].to_pylist(), table["warnings"].to_pylist(), strict=True)
+    return [row for row, warnings in pairs if warnings and "blank image" in warnings]
 
 
 def compare(
-    points: Sequence[Point], tallies: Sequence[Mapping[Group, Tally]], *, lower_is_better: bool
+    points: Sequence[Point],
+    tallies: Sequence[Mapping[Group, Tally]],
+    *,
+    lower_is_better: bool,
+    mean_over: str | None = None,
+    matching: Matching | None = None,
 ) -> Iterator[Line]:
-    """All rows first, then each column's values, with the points side by side in each."""
+    """All rows first, then each column's values, with the points side by side in each.
+
+    With `mean_over`, which must be among the tallies' columns, its groups are averaged first.
+    """
+    prompts = (matching or match_rows([point.run for point in points])).prompts
+    strata = [_strata(point.run, each, mean_over) for point, each in zip(points, tallies, strict=True)]
+
+    def entrant(number: int, group: Group) -> Entrant:
+        tally, labels = tallies[number][group], strata[number]
+        rows = tally.rows
+        return Entrant(prompts[number][rows], tally.prompt_means, None if labels is None else labels[rows])
+
     groups = {group for each in tallies for group in each if group}
     for group in (None, *sorted(groups, key=lambda group: (group[0], natural_order(group[1])))):
-        members = [(point, each[group]) for point, each in zip(points, tallies, strict=True) if group in each]
-        means = {n: fmean(t.prompt_means) for n, (_, t) in enumerate(members) if t.prompt_means}
-        best = (min if lower_is_better else max)(means, key=means.__getitem__) if len(means) > 1 else None
-        for number, (point, tally) in enumerate(members):
-            is_best = best is not None and means.get(number) == means[best]
-            gap = Estimate() if best is None or is_best else _paired_gap(point, tally, *members[best])
-            yield Line(point, group, tally, is_best, gap)
+        entrants = {number: entrant(number, group) for number, each in enumerate(tallies) if group in each}
+        standings = rank(list(entrants.values()), lower_is_better=lower_is_better)
+        for (number, each), standing in zip(entrants.items(), standings, strict=True):
+            estimate = mean_score(each.scores, each.strata)
+            yield Line(points[number], group, tallies[number][group], estimate, standing)
 
 
-def _paired_gap(point: Point, tally: Tally, best_point: Point, best: Tally) -> Estimate:
-    """Pairing cancels how hard each prompt is, so it tells apart points whose own intervals overlap."""
-    if not point.has_rows_of(best_point):
-        return Estimate()
-    _, ours, theirs = np.intersect1d(tally.rows, best.rows, assume_unique=True, return_indices=True)
-    return student(_floats(np.take(tally.prompt_means, ours) - np.take(best.prompt_means, theirs)))
+def _strata(run: Run, tallies: Mapping[Group, Tally], column: str | None) -> np.ndarray | None:
+    """For each row, a number that stands for its value in that column."""
+    if column is None:
+        return None
+    strata = np.zeros(run.manifest.rows, np.int32)
+    for number, (group, tally) in enumerate(tallies.items()):
+        if group and group[0] == column:
+            strata[tally.rows] = number
+    return strata

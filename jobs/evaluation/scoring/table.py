@@ -1,21 +1,22 @@
 """Scores as text for a terminal."""
 
+import math
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 
 from jobs.evaluation.scoring.intervals import Estimate
 from jobs.evaluation.scoring.scores import Scores
 from jobs.evaluation.scoring.summary import COUNTS, Line
+from jobs.evaluation.scoring.verdict import verdict
 
 _WIDEST_LABEL = 60
+_DECIMALS = range(3, 13)
 
 
 def describe_scores(scores: Scores) -> Iterator[str]:
     metric = scores.metric
     yield f"{metric.name}: {metric.description}. {'Lower' if metric.lower_is_better else 'Higher'} is better."
-    for _, lines in groupby(scores.lines, lambda line: line.group and line.group[0]):
-        yield ""
-        yield from _table(list(lines))
+    yield from describe_lines(scores.lines)
     if scores.left_out:
         yield ""
         yield f"* The means leave out {scores.left_out:,} samples that failed, are missing or have no score."
@@ -28,35 +29,69 @@ def describe_scores(scores: Scores) -> Iterator[str]:
         yield f"{_printable(point.label)} is unfinished, and {metric.name} reads only finished runs."
 
 
+def describe_lines(lines: Sequence[Line]) -> Iterator[str]:
+    """The table of all rows with its verdict, then one for each column."""
+    for column, some in groupby(lines, lambda line: line.group and line.group[0]):
+        yield ""
+        yield from _table(table := list(some))
+        if column is None and (sentences := list(verdict(table))):
+            yield ""
+            yield from map(_printable, sentences)
+
+
 def _table(lines: Sequence[Line]) -> Iterator[str]:
-    rows = [_cells(line) for line in lines]
+    decimals = _decimals(lines)
+    rows = [_cells(line, decimals) for line in lines]
     names = [name for name in rows[0] if any(row[name] for row in rows)]
     widths = {name: max(len(name), *(len(row[name]) for row in rows)) for name in names}
     for row in [{name: name for name in names}, *rows]:
         cells = (
-            (str.rjust if name in ("prompts", *COUNTS) else str.ljust)(row[name], widths[name])
+            (str.rjust if name in ("prompts", "blank", *COUNTS) else str.ljust)(row[name], widths[name])
             for name in names
         )
         yield "  ".join(cells).rstrip()
 
 
-def _cells(line: Line) -> dict[str, str]:
+def _decimals(lines: Sequence[Line]) -> int:
+    """Enough that the largest mean has two digits, and no interval's ends look alike."""
+    estimates = [line.estimate for line in lines] + [line.standing.gap for line in lines if line.standing]
+    sizes = [high - low for _, low, high in estimates if low is not None and high is not None]
+    sizes.append(max(abs(line.estimate.mean or 0) for line in lines) / 10)
+    needed = -math.floor(math.log10(min(filter(None, sizes), default=1)))
+    return min(max(needed, _DECIMALS[0]), _DECIMALS[-1])
+
+
+def _cells(line: Line, decimals: int) -> dict[str, str]:
     labels = {f"by {line.group[0]}": line.group[1]} if line.group else {}
     labels |= line.point.varied or ({} if labels else {"run": line.point.label})
-    estimate = line.estimate
-    gap = "" if line.gap.mean is None else f"{line.gap.mean:+.3f} {_interval(line.gap, '+')}"
+    estimate, standing, plain, signed = line.estimate, line.standing, f".{decimals}f", f"+.{decimals}f"
+    gap = shared = ""
+    if standing and standing.rank > 1:
+        gap = f"{standing.gap.mean:{signed}} {_interval(standing.gap, signed)}"
+    elif standing:
+        gap = "tied for best" if standing.is_tied else "best"
+    if standing and standing.shared < line.prompts:
+        shared = f"{standing.mean:{plain}} on {standing.shared:,}"
     return {
-        **{name: _printable(text)[:_WIDEST_LABEL] for name, text in labels.items()},
-        "mean": ("-" if estimate.mean is None else f"{estimate.mean:.3f}") + "*" * bool(line.left_out),
-        "95% interval": _interval(estimate, "") or "-",
-        "against the best": "best" if line.is_best else gap,
-        "prompts": f"{len(line.tally.prompt_means):,}",
+        **{name: _shortened(_printable(text)) for name, text in labels.items()},
+        "mean": ("-" if estimate.mean is None else f"{estimate.mean:{plain}}") + "*" * bool(line.left_out),
+        "95% interval": _interval(estimate, plain) or "-",
+        "against the best": gap,
+        "on shared prompts": shared,
+        "prompts": f"{line.prompts:,}",
         **{name: f"{line.tally.counts[name]:,}" for name in COUNTS},
+        "blank": f"{line.tally.blank:,}" if line.tally.blank else "",
     }
 
 
-def _interval(estimate: Estimate, sign: str) -> str:
-    return "" if estimate.low is None else f"[{estimate.low:{sign}.3f}, {estimate.high:{sign}.3f}]"
+def _interval(estimate: Estimate, form: str) -> str:
+    return "" if estimate.low is None else f"[{estimate.low:{form}}, {estimate.high:{form}}]"
+
+
+def _shortened(label: str) -> str:
+    """In the middle, since checkpoints' paths differ at the end."""
+    half = _WIDEST_LABEL // 2
+    return label if len(label) <= _WIDEST_LABEL else f"{label[: half - 3]}...{label[-half:]}"
 
 
 def _printable(text: str) -> str:
