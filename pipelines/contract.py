@@ -14,6 +14,7 @@ Key = tuple[int, int]  # (row, sample)
 Size = tuple[int, int]  # (width, height)
 
 RICH_INPUTS = ("prompt_token_ids", "prompt_embeds", "additional_information", "mm_processor_kwargs")
+CONDITIONS = ("mask", "control")  # Pictures that steer a drawing. Each is a field of `Request`.
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,6 +55,8 @@ class Request:
     overrides: Overrides = Overrides()
     rich_inputs: Mapping[str, Any] = field(default_factory=dict)  # JSON values, keyed by RICH_INPUTS.
     chat_fields: ChatFields = field(default_factory=dict)  # They beat the task's settings.
+    mask: Image | None = None  # Greyscale, and white where `images[0]` is to be repainted.
+    control: Image | None = None  # What a ControlNet follows, such as edges or depth.
 
 
 @dataclass(slots=True)
@@ -118,6 +121,8 @@ class EngineKind:
     draws_with_system_prompt: bool = False
     # The rich inputs that it passes on. A row with any other fails before it gets here.
     rich_inputs: tuple[str, ...] = ()
+    # Those of `CONDITIONS` that its image stage honours. A job with any other is refused.
+    conditions: tuple[str, ...] = ()
     # The chat fields that it honours, or None for all. A row with any other stops the job.
     chat_fields: tuple[str, ...] | None = ()
     # Keys of `options` that change how results are computed but not the results: not fingerprinted.

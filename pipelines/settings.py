@@ -71,11 +71,16 @@ class Task:
     deploy_config: str | None = None
     began: date = field(default_factory=date.today)  # The run's first day, for templates that write a date.
     needs_variety: bool = False  # Whether only the AR stage's sampling can make a row's samples differ.
+    conditions: tuple[str, ...] = ()  # Which of `mask` and `control` every request has.
     may_get_lora: bool = False  # Whether another point of the sweep may have an `ar.lora`.
 
     @property
     def stages(self) -> dict[str, StageSettings]:
         return {name: stage for name, stage in (("ar", self.ar), ("dit", self.dit)) if stage}
+
+    @property
+    def reads_pictures(self) -> bool:
+        return self.preset.takes_images or bool(self.conditions)
 
     @property
     def topology(self) -> str:

@@ -90,6 +90,9 @@ class QuickEngine:
                 "RGB", (8, 8), (request.seed % 256, int(task.dit.guidance or 0), task.dit.steps or 0)
             )
             drawn = (request.thought and request.thought.recaption) or request.prompt
+            for place, condition in enumerate([request.mask, request.control], 2):
+                if condition:
+                    image.putpixel((place, place), condition.convert("RGB").getpixel((0, 0)))
             if drawn != "blank":
                 image.putpixel((1, 1), (255, len(drawn) % 256, 255))
             return Result(request.key, image=image)

@@ -30,7 +30,7 @@ class Survey:
     def noting(self, rows: Iterable[Row]) -> Iterator[str]:
         """Yield each row's id."""
         for row in rows:
-            if problem := row.error or ((row.images or row.earlier) and _image_problem(row)):
+            if problem := row.error or _image_problem(row):
                 self.note(problem, row)
             elif self.first_good is None:
                 self.first_good = row

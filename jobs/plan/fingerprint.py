@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from jobs.plan.job import Job, flatten
-from jobs.reader.settings import READING
+from jobs.reader.settings import NO_COLUMN, READING
+from pipelines.contract import CONDITIONS
 from pipelines.engines import ENGINES, engine_kind
 from pipelines.engines.model_files import local_loras, local_model, sampled_digest
 from pipelines.engines.pins import LORA_PINS
@@ -46,6 +47,10 @@ def result_settings(job: Job, task: Task) -> dict[str, Any]:
 def comparable(settings: dict[str, Any]) -> dict[str, Any]:
     """Without what is unset, secret, or no part of a result."""
     neutral = {LORA_PINS, *(f"data.{name}" for name in _NEUTRAL_DATA)}
+    # Leaving a mask unused only answers a question: the results are those of an input without one.
+    neutral |= {
+        f"data.{role}_column" for role in CONDITIONS if settings.get(f"data.{role}_column") == NO_COLUMN
+    }
     cleaned = {
         k: without_secrets(v) if k.endswith(_MAY_HOLD_SECRETS) else v for k, v in sorted(settings.items())
     }

@@ -150,6 +150,7 @@ def _task(config: Config, model: dict[str, Any], preset: Preset, topology: str, 
         platform=platform or "",
         trust_remote_code=config.trust_remote_code,
         deploy_config=_absolute(config.deploy_config),
+        conditions=tuple(config.data.condition_columns),
     )
 
 
@@ -183,7 +184,14 @@ def check_engines(task: Task) -> None:
     for name, stage in task.stages.items():
         if stage.base_url and stage.engine != "openai" and not is_users_class(str(stage.engine)):
             raise SettingsError(f"{name}.base_url names a server. To use it, set {name}.engine=openai.")
+    if "mask" in task.conditions and task.preset.modality != "img2img":
+        raise SettingsError("data.mask_column says what to repaint, so it needs modality=img2img.")
+    if task.conditions and not task.preset.draws:
+        raise SettingsError("data.control_column applies only to text2img and img2img.")
     for step in steps_of(task):
+        for role in task.conditions if step.task.dit else ():
+            if role not in step.kind.conditions:
+                raise SettingsError(f"The {step.engine} engine cannot honour data.{role}_column. Unset it.")
         step.kind.check(step.task)
 
 

@@ -41,7 +41,7 @@ def hub_environment(plans: Sequence[Plan]) -> dict[str, str]:
 
 
 def _has_its_input(plan: Plan) -> bool:
-    if plan.task.preset.takes_images and not isinstance(plan.input.source, FileSource):
+    if plan.task.reads_pictures and not isinstance(plan.input.source, FileSource):
         return False  # An earlier run takes its pictures from its own input, wherever that is.
     return not _reads_hub(plan.input) or is_whole(_input_key(plan.input, plan.run.manifest.rows))
 
@@ -59,7 +59,7 @@ def prefetch(verdicts: Sequence["Verdict"]) -> Iterator[str]:
             data = verdict.draft.job.data
             # `datasets` has already fetched and converted whatever is not plain Parquet.
             paths = _fetch_files(
-                _hub_files(input, verdict.rows if verdict.task.preset.takes_images else 0)
+                _hub_files(input, verdict.rows if verdict.task.reads_pictures else 0)
             ) or _table_files(input)
             write_note(_input_key(input, verdict.rows), paths[:_NOTED_FILES])
             write_note(["dataset", data.path, data.revision], input.source.revision)

@@ -25,6 +25,8 @@ def open_source(
     if data.path is None:
         if prompt is None or not prompt.strip():
             raise SettingsError("There is nothing to run. Give some text as prompt=, or set data.path.")
+        for role in data.condition_columns:
+            raise SettingsError(f"data.{role}_column needs a table that has that column. Set data.path.")
         if takes_images:
             raise SettingsError("This modality needs pictures. Set data.path to one, a folder or a table.")
         return PromptSource(prompt, data, draws)
@@ -33,7 +35,7 @@ def open_source(
             from jobs.reader.earlier import RunSource
 
             return RunSource(run, data, prompt, takes_images, draws)
-        found = locate(data, prompt is not None, takes_images)
+        found = locate(data, prompt is not None, takes_images or bool(data.condition_columns))
         return FileSource(found, data, prompt, takes_images, draws, chat or ChatRules())
 
 

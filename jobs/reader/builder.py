@@ -64,7 +64,9 @@ class RowBuilder:
         self._special = _RICH_INPUTS.union(
             ["tools"], *({name, name.split(".")[0]} for name in [*roles.messages, *roles.system])
         )
-        is_plain = not (takes_images or roles.values or roles.prompt in CONVERSATION_NAMES)
+        is_plain = not (
+            takes_images or roles.conditions or roles.values or roles.prompt in CONVERSATION_NAMES
+        )
         self._plain_column = roles.prompt if is_plain and roles.prompt else ""
 
     @property
@@ -80,7 +82,7 @@ class RowBuilder:
             "id": ", ".join(roles.id) or ("(row number)" if columns.sample[0].key is None else "(name)"),
             "image": ", ".join(roles.images),
         }
-        return {role: name for role, name in described.items() if name} | roles.values
+        return {role: name for role, name in described.items() if name} | roles.conditions | roles.values
 
     def build(self, index: int, record: Record) -> Row:
         source, fields = without_credentials(without_pictures(record.source)), record.fields
@@ -146,6 +148,7 @@ class RowBuilder:
             raise RowError(f"empty prompt: the row has no text in {column!r}" if column else "empty prompt")
         if self._takes_images and not row.images and not row.rich_inputs:
             raise RowError("missing image: the row names none")
+        row.conditions = {role: self._condition(role, record) for role in self.roles.conditions}
         if self.roles.values:
             self._override(row, record)
         if row.seed is None:
@@ -204,10 +207,22 @@ class RowBuilder:
         row.messages, row.images = conversation.messages, conversation.images
         return conversation.text
 
-    def _images(self, record: Record) -> list[ImageRef]:
+    def _images(self, record: Record) -> Sequence[ImageRef]:
         cells = [cell(record.fields, column) for column in self.roles.images]
         key = record.key if is_picture_name(record.key or "") else None
         return self._finder.pictures_in(cells or key, record.folder)
+
+    def _condition(self, role: str, record: Record) -> ImageRef:
+        column = self.roles.conditions[role]
+        value = cell(record.fields, column)
+        pictures = [] if is_blank(value) else self._finder.pictures_in(value, record.folder)
+        if not pictures:
+            raise RowError(f"missing {role} picture: the row has none in {column!r}")
+        if len(pictures) > 1:
+            raise RowError(
+                f"too many images: {column!r} holds {len(pictures)}, and a row takes one {role} picture"
+            )
+        return pictures[0].as_mask() if role == "mask" else pictures[0]
 
     def _override(self, row: Row, record: Record) -> None:
         cells = {role: cell(record.fields, column) for role, column in self.roles.values.items()}

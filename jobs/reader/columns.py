@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from string import Formatter
 
-from jobs.reader.settings import DataSettings
+from jobs.reader.settings import NO_COLUMN, DataSettings
 from prompt_utils.errors import SettingsError
 
 # Patterns over normalised names, best first. Two columns that match the same one have no clear winner.
@@ -22,11 +22,11 @@ IMAGE_NAMES = (
     r"images?",
     r"(input|source|src|original)_(image|img)s?|(image|img)_(path|file|name|url)s?|img|file_?name",
 )
+MASK_NAME = r"((image|img|inpaint|inpainting|edit)_)?masks?(_(image|img|path|file|url|file_?name)s?)?"
 CONVERSATION_NAMES = ("messages", "conversations", "conversation")
 BATCH_MESSAGES = "body.messages"  # Where an OpenAI batch request keeps its conversation.
 VALUE_ROLES = ("seed", "width", "height", "steps", "guidance", "negative_prompt")
 PROMPTLESS_INPUTS = ("prompt_token_ids", "prompt_embeds")
-NO_COLUMN = "none"
 LONGEST_KNOWN_NAME = 100
 
 _PROMPT_NAME = re.compile(PROMPT_NAMES[0])
@@ -74,6 +74,7 @@ def named_columns(data: DataSettings) -> list[str]:
     names = [data.prompt_column, *(data.id_column or ()), *(data.image_column or ())]
     names += [None if data.system_column == NO_COLUMN else data.system_column]
     names += [getattr(data, f"{role}_column") for role in VALUE_ROLES]
+    names += data.condition_columns.values()
     names += [name for _, name in parse_template(data.template or "")]
     return [name for name in names if name is not None]
 

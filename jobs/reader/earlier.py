@@ -15,7 +15,7 @@ from jobs.reader.images import EmbeddedPicture
 from jobs.reader.indexing import reopen_input
 from jobs.reader.layout import Input
 from jobs.reader.rows import EarlierSample, FileIndex, InputChanged, InputFile, Row
-from jobs.reader.settings import READING, DataSettings
+from jobs.reader.settings import NO_COLUMN, READING, DataSettings
 from jobs.store import Run, progress_of
 from jobs.store.manifest import fingerprint_of
 from jobs.store.run import RunReplaced
@@ -58,18 +58,23 @@ class RunSource:
             data = replace(data, prompt_column=data.prompt_column or "prompt")
         self._run, self.samples = run, run.manifest.samples
         self._drew = "dit.engine" in run.manifest.settings
+        self._has_conditions, self._needs_images = (
+            bool(data.condition_columns),
+            takes_images and not self._drew,
+        )
+        _require_same_conditions(run, data, goes_on_to_draw=draws and not self._drew)
         self._columns: tuple[str, ...] = COLUMNS  # Choosing columns needs no pictures.
         self._cursor: tuple[int, Iterator[Samples]] | None = None
         sample = [self._record(samples) for samples in self._samples(range(min(run.manifest.rows, 16)))]
-        self._builder = RowBuilder(run.directory.name, sample, data, prompt, False, draws)
-        self.columns, self._cursor = self._builder.columns, None
+        texts = replace(data, mask_column=None, control_column=None)
+        self._builder = RowBuilder(run.directory.name, sample, texts, prompt, False, draws)
+        self.columns, self._cursor = self._builder.columns | data.condition_columns, None
         uses_replies = any(name.split(".")[0] == "run" for name in self._builder.prompt_columns)
         self._prompts_differ = uses_replies and self.samples > 1
-        self._original: Input | None = None
+        self._original = _reopen_input(run, data) if self._needs_images or self._has_conditions else None
         if takes_images:
             self.columns = {**self.columns, "image": "(what the run drew)" if self._drew else "(its input's)"}
             self._columns = (*COLUMNS, "image") if self._drew else COLUMNS
-            self._original = None if self._drew else _reopen_input(run, data)
         self.names_pictures = bool(self._original and self._original.source.names_pictures)
         # Good records never change, so all that can is which samples there are, and the input's pictures.
         state = [run.manifest.id, run.manifest.rows, self.samples, progress.done, run.parts_stamp()]
@@ -150,8 +155,12 @@ class RunSource:
         good = next((sample for sample in samples if sample["error"] is None), None)
         if original is None or (good and difference(original, good, files_touched=False)):
             raise InputChanged(_needs_its_input(self._run, f"row {row.index} has changed since. Restore it."))
-        row.images, row.error = original.images, row.error or original.error
-        if original.earlier:
+        row.error = row.error or original.error
+        if self._has_conditions:
+            row.conditions = original.conditions
+        if self._needs_images:
+            row.images = original.images
+        if self._needs_images and original.earlier:
             row.earlier = [
                 replace(sample, images=original.earlier[number % len(original.earlier)].images)
                 for number, sample in enumerate(row.earlier)
@@ -178,6 +187,22 @@ def _is_image_task(run: Run) -> bool:
     return find_preset(run.manifest.settings["modality"], "auto").draws
 
 
+def _require_same_conditions(run: Run, data: DataSettings, goes_on_to_draw: bool) -> None:
+    """Only the run's own input can say where a mask or a control picture lies, and that it is unchanged."""
+    theirs = DataSettings(**run.manifest.data).condition_columns
+    is_unanswered = goes_on_to_draw and any(getattr(data, f"{role}_column") is None for role in theirs)
+    if (is_unanswered or data.condition_columns) and data.condition_columns != theirs:
+        if not theirs:
+            raise SettingsError(
+                f"{data.path} was given no mask or control picture, so it has none to pass on. "
+                "Export its pictures, and name them and the others in a table."
+            )
+        same, unused = (
+            " ".join(f"data.{r}_column={own or theirs[r]}" for r in theirs) for own in ("", NO_COLUMN)
+        )
+        raise SettingsError(f"{data.path} was made with {same}. Set the same to use it, or {unused} not to.")
+
+
 def _rows_from(run: Run, block: int, columns: tuple[str, ...]) -> Iterator[Samples]:
     batches = (batch for each in run.grid.blocks[block:] for batch in run.block_batches(each, columns))
     records = (record for batch in batches for record in batch.to_pylist())
@@ -197,4 +222,4 @@ def _reopen_input(run: Run, data: DataSettings) -> Input:
 
 
 def _needs_its_input(run: Run, problem: str) -> str:
-    return f"{run.directory} drew nothing, so its input must give the pictures: {problem}"
+    return f"{run.directory} lacks pictures that this job needs, so its input must give them: {problem}"

@@ -21,12 +21,14 @@ def prompt_of(row: Row, sample: int) -> str:
 
 
 def pictures_of(row: Row, sample: int) -> Sequence[ImageRef]:
-    return (row.earlier and row.earlier[sample % len(row.earlier)].images) or row.images
+    """All that the sample is made from: its input pictures, then its mask and its control picture."""
+    images = (row.earlier and row.earlier[sample % len(row.earlier)].images) or row.images
+    return [*images, *row.conditions.values()] if row.conditions else images
 
 
 def text_hash(row: Row, sample: int) -> str:
     """Stored runs depend on this recipe."""
-    has_more = row.messages or row.rich_inputs or row.earlier or row.seed is not None
+    has_more = row.messages or row.rich_inputs or row.earlier or row.conditions or row.seed is not None
     if not has_more and row.overrides is _NO_OVERRIDES:
         return xxh3_64_hexdigest(row.prompt.encode())
     thought = row.earlier[sample % len(row.earlier)].thought if row.earlier else None
@@ -34,6 +36,7 @@ def text_hash(row: Row, sample: int) -> str:
         "messages": row.messages,
         "chat_fields": json.dumps(row.chat_fields, default=str) if row.chat_fields else None,  # Order counts.
         "seed": row.seed,
+        "conditions": list(row.conditions) or None,  # What the last of its pictures are for.
         "thought": thought and astuple(thought),
         **{name: getattr(row.overrides, name) for name in row.overrides.__slots__},
         **row.rich_inputs,
@@ -62,7 +65,7 @@ def input_hash(row: Row, sample: int, digest: str | None = None) -> str:
 
     `digest` is their `pictures_hash`, if the caller has it.
     """
-    if digest is None and (row.images or row.earlier) and (pictures := pictures_of(row, sample)):
+    if digest is None and (pictures := pictures_of(row, sample)):
         digest = pictures_hash(pictures)
     return f"{text_hash(row, sample)}:{digest}" if digest else text_hash(row, sample)
 

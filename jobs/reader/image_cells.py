@@ -12,7 +12,6 @@ from jobs.reader.cells import list_in
 from jobs.reader.files import File, is_remote, open_folder
 from jobs.reader.images import EmbeddedPicture, FilePicture, Picture, UrlPicture
 from jobs.reader.limits import MAX_ROW_PICTURES
-from jobs.reader.rows import ImageRef
 from jobs.reader.settings import DataSettings
 from jobs.store.disk import DiskStore
 from prompt_utils.errors import RowError, SettingsError
@@ -33,9 +32,9 @@ class PictureFinder:
         self._allowed = None if allowed is None else [*allowed, *filter(None, [self._root])]
         self._fetch_urls, self._working_directory = data.fetch_urls, os.getcwd()
 
-    def pictures_in(self, value: Any, folder: str) -> list[ImageRef]:
+    def pictures_in(self, value: Any, folder: str) -> list[Picture]:
         """Nothing is read. Relative paths start at `folder`, unless `data.image_root` is set."""
-        found: list[ImageRef] = list(islice(self._find(value, folder), MAX_ROW_PICTURES + 1))
+        found = list(islice(self._find(value, folder), MAX_ROW_PICTURES + 1))
         if len(found) > MAX_ROW_PICTURES:
             raise RowError(f"too many images: the limit is {MAX_ROW_PICTURES:,} in a row")
         return found

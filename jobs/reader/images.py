@@ -1,6 +1,7 @@
 """Input pictures, and how their bytes become upright RGB."""
 
 import base64
+import copy
 import io
 import re
 from abc import ABC, abstractmethod
@@ -40,6 +41,7 @@ class Picture(ABC):
 
     page: int | None = None
     _digest: str | None = None
+    _is_mask = False
 
     @property
     @abstractmethod
@@ -60,6 +62,11 @@ class Picture(ABC):
             self._bytes()
         return str(self._digest)
 
+    def as_mask(self) -> "Picture":
+        mask = copy.copy(self)
+        mask._is_mask = True
+        return mask
+
     def count_pages(self) -> int | None:
         """None for a plain picture, and for one that cannot be read, whose row fails when it is loaded."""
         try:
@@ -79,7 +86,7 @@ class Picture(ABC):
                 if image.width * image.height > MAX_PIXELS:
                     raise Image.DecompressionBombError
                 ImageOps.exif_transpose(image, in_place=True)
-                return as_seen(image)
+                return _as_mask(image, self.name) if self._is_mask else as_seen(image)
         except RowError:
             raise
         except Image.DecompressionBombError as error:
@@ -192,6 +199,16 @@ def as_seen(image: Image.Image) -> Image.Image:
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image.convert("RGB")
+
+
+def _as_mask(image: Image.Image, name: str) -> Image.Image:
+    # OpenAI's masks are transparent where they repaint, and a paint program's where they do not.
+    if image.has_transparency_data and image.convert("RGBA").getchannel("A").getextrema()[0] != 255:
+        raise RowError(
+            f"transparent mask: {name} does not say which part to repaint. Save it as white on black"
+        )
+    is_labels = image.mode not in ("P", "F") and image.convert("I").getextrema()[1] == 1
+    return image.convert("L").point(lambda label: 255 * label) if is_labels else as_seen(image).convert("L")
 
 
 def _through_profile(image: Image.Image) -> Image.Image:

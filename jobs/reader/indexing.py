@@ -11,7 +11,7 @@ from jobs.reader.chat_fields import ChatRules
 from jobs.reader.digest import digest_of
 from jobs.reader.layout import Input, Layout, arrange
 from jobs.reader.rows import FileIndex, InputFile, Source
-from jobs.reader.settings import DataSettings
+from jobs.reader.settings import NO_COLUMN, DataSettings
 from jobs.store import Run
 from jobs.store.manifest import fingerprint_of
 from jobs.store.once import do_here
@@ -29,6 +29,7 @@ class Indexer:
     def __init__(self, data: DataSettings, prompt: str | None, preset: Preset, chat: ChatRules) -> None:
         self.source: Source = open_source(data, prompt, preset.takes_images, preset.draws, chat)
         settings = asdict(data) | {"path": None, "limit": None, "fetch_urls": None, "revision": None}
+        settings["mask_column"] = data.condition_columns.get("mask")
         self._reading = fingerprint_of([settings, prompt, preset.takes_images, asdict(chat), _reader_code()])
         self._place = fingerprint_of([data.path, data.image_root])
         self._indexes: dict[str, FileIndex] = {}
@@ -79,6 +80,7 @@ def reopen_input(run: Run, **changes: Any) -> Input:
     """As it is today, which for a given record `hashing.difference` tells from what it was."""
     settings = run.manifest.settings
     data = DataSettings(**run.manifest.data | changes)
+    data.mask_column = data.mask_column or NO_COLUMN  # The run has shown what it does without one.
     preset = find_preset(settings["modality"], "auto")
     chat = ChatRules(overridden=tuple(run.manifest.overridden_fields))
     return Indexer(data, settings.get("prompt"), preset, chat).input(stored_layout(run))

@@ -11,7 +11,6 @@ from jobs.reader.columns import (
     ID_NAMES,
     IMAGE_NAMES,
     LESSER_ID_NAMES,
-    NO_COLUMN,
     PROMPT_NAMES,
     PROMPTLESS_INPUTS,
     SYSTEM_NAMES,
@@ -23,7 +22,7 @@ from jobs.reader.columns import (
     parse_template,
 )
 from jobs.reader.formats.table import Record
-from jobs.reader.settings import DataSettings
+from jobs.reader.settings import NO_COLUMN, DataSettings
 from prompt_utils.errors import SettingsError
 
 
@@ -35,7 +34,17 @@ class Roles:
     system: Sequence[str] = ()  # Likewise for its system turn.
     id: Sequence[str] = ()
     images: Sequence[str] = ()
+    conditions: dict[str, str] = field(default_factory=dict)  # By CONDITIONS.
     values: dict[str, str] = field(default_factory=dict)  # By VALUE_ROLES.
+
+    @property
+    def claimed(self) -> list[str]:
+        """Every column that has a role."""
+        template = [name for _, name in self.template or ()]
+        others = [*self.id, *self.images, *self.system, *self.messages]
+        return list(
+            filter(None, [self.prompt, *template, *others, *self.conditions.values(), *self.values.values()])
+        )
 
 
 @dataclass(frozen=True)
@@ -112,10 +121,15 @@ def choose_roles(
     if not roles.id and columns.sample[0].key is None:
         roles.id = list(filter(None, [columns.found("id", (*ID_NAMES, *LESSER_ID_NAMES))]))
     images = [columns.named("image_column", name) for name in data.image_column or ()]
+    roles.conditions = {
+        role: columns.named(f"{role}_column", name) for role, name in data.condition_columns.items()
+    }
     if takes_images:
         best = None if images else columns.found("image", IMAGE_NAMES)
         numbered = [name for name in columns.names if re.fullmatch(r"image_?\d+", normalise(name))]
-        roles.images = images or ([best] if best else numbered)
+        roles.images = images or (
+            [best] if best else [n for n in numbered if n not in roles.conditions.values()]
+        )
     asked = {role: getattr(data, f"{role}_column") for role in VALUE_ROLES}
     roles.values = {
         role: columns.named(f"{role}_column", name) for role, name in asked.items() if name is not None

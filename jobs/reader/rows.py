@@ -16,7 +16,7 @@ class InputChanged(SettingsError):
 
 class ImageRef(Protocol):
     def load(self) -> Image:
-        """Decode to upright RGB, or raise RowError or InputChanged. Safe to call from any thread."""
+        """Decode to upright RGB, or a mask to grey. May raise RowError or InputChanged. Thread-safe."""
 
     def problem(self) -> str | None:
         """What `load` is bound to raise, as far as one can tell without decoding or downloading."""
@@ -47,6 +47,7 @@ class Row:
     source: str  # The input row as JSON, without image bytes.
     place: str  # Such as `prompts.csv line 12`. The job adds it to every error of this row.
     images: Sequence[ImageRef] = ()
+    conditions: Mapping[str, ImageRef] = field(default_factory=dict)  # Its `mask` and `control`, if any.
     messages: Sequence[Mapping[str, Any]] | None = None
     seed: int | None = None
     overrides: Overrides = Overrides()  # noqa: RUF009  It is frozen.

@@ -6,8 +6,10 @@ from pathlib import Path
 
 import webencodings
 
+from pipelines.contract import CONDITIONS
 from prompt_utils.errors import SettingsError
 
+NO_COLUMN = "none"
 DELIMITERS = {"comma": ",", "semicolon": ";", "tab": "\t", "bar": "|"}
 _CHOICES = {
     "comments": ("skip", "keep"),
@@ -41,6 +43,8 @@ class DataSettings:
     system_column: str | None = None  # `none` leaves a `system` column unused.
     id_column: list[str] | None = None
     image_column: list[str] | None = None
+    mask_column: str | None = None  # `none` leaves a `mask` column unused.
+    control_column: str | None = None
     image_root: str | None = None
     template: str | None = None
     template_file: str | None = None
@@ -52,6 +56,12 @@ class DataSettings:
     guidance_column: str | None = None
     negative_prompt_column: str | None = None
     fetch_urls: bool = False
+
+    @property
+    def condition_columns(self) -> dict[str, str]:
+        """By role, in the order of CONDITIONS."""
+        named = {role: getattr(self, f"{role}_column") for role in CONDITIONS}
+        return {role: name for role, name in named.items() if name not in (None, NO_COLUMN)}
 
 
 def with_template_file(data: DataSettings) -> DataSettings:

@@ -22,14 +22,16 @@ from jobs.reader.formats.table import (
     Options,
     Record,
     Table,
+    Watch,
     unreadable_as_settings_error,
 )
 from jobs.reader.formats.tar import TarPicture
+from jobs.reader.hashing import pictures_of
 from jobs.reader.images import FilePicture, is_picture_name, is_picture_or_pdf
 from jobs.reader.locate import Located
 from jobs.reader.rows import FileIndex, InputFile, Row
 from jobs.reader.settings import DataSettings
-from jobs.reader.unused import UnusedInput
+from jobs.reader.unused import UnusedInput, UnusedMask
 from pipelines.contract import RICH_INPUTS
 from prompt_utils.errors import SettingsError
 
@@ -54,7 +56,8 @@ class FileSource:
         chat: ChatRules,
     ) -> None:
         self.located, self.files, self.revision = found, found.files, found.revision
-        self._options = Options(found.data, takes_images, is_hub_dataset=found.repository is not None)
+        reads_pictures = takes_images or bool(data.condition_columns)
+        self._options = Options(found.data, reads_pictures, is_hub_dataset=found.repository is not None)
         self._cursors: dict[str, tuple[FileIndex, Cursor]] = {}
         table, sample = self._sample()
         if table.header is None:
@@ -76,13 +79,17 @@ class FileSource:
         self._header = table.header or ()
         self.columns = builder.columns | dict(table.notes)
         self.columns |= {"files": str(len(self.files))} if len(self.files) > 1 else {}
-        self._watch = UnusedInput(builder.roles, chat) if takes_whole_rows else None
+        self._watch: Watch | None = None
+        if takes_whole_rows:
+            self._watch = UnusedInput(builder.roles, chat)
+        elif takes_images and draws and data.mask_column is None:
+            self._watch = UnusedMask(builder.roles)
         if self._watch:
             for record in sample:
                 self._watch.check(record)
-        self.names_pictures, self.passed_over = takes_images, found.selection.passed_over
-        if takes_images:
-            self._find_pictures(table, sample)
+        self.names_pictures, self.passed_over = reads_pictures, found.selection.passed_over
+        if reads_pictures:
+            self._find_pictures(table, sample, takes_images)
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_cursors": {}}
@@ -143,11 +150,12 @@ class FileSource:
             f"{self.files[0].name if len(self.files) == 1 else self.located.root} has no rows."
         )
 
-    def _find_pictures(self, table: Table, sample: list[Record]) -> None:
+    def _find_pictures(self, table: Table, sample: list[Record], takes_images: bool) -> None:
         names = table.header or list(dict.fromkeys(key for record in sample for key in record.fields))
-        pictures = [picture for record in sample for picture in self._builder.build(0, record).images]
-        if not self._builder.roles.images and not set(names) & set(RICH_INPUTS):
-            if not pictures:
+        rows = [self._builder.build(0, record) for record in sample]
+        pictures = [picture for row in rows for picture in pictures_of(row, 0)]
+        if takes_images and not self._builder.roles.images and not set(names) & set(RICH_INPUTS):
+            if not any(row.images for row in rows):
                 raise SettingsError(
                     f"This modality needs pictures, and {table.name} has no image column. "
                     f"Name one with data.image_column. Its columns are: {listed(names)}."
@@ -163,8 +171,7 @@ class FileSource:
     def _require_same_columns(self, table: Table) -> None:
         """A later file must have the prompt's columns, and spell any other with a role as the first does."""
         roles, header = self._builder.roles, table.header or self._header
-        others = [*roles.id, *roles.images, *roles.system, *roles.messages, *roles.values.values()]
-        needed = self._builder.prompt_columns + [name for name in others if match_column(name, header)]
+        needed = self._builder.prompt_columns + [name for name in roles.claimed if match_column(name, header)]
         if lacking := [name for name in needed if name in self._header and name not in header]:
             raise SettingsError(
                 f"{table.name} lacks the column {lacking[0]!r}, which the first file has. Rename it, "

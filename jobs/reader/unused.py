@@ -1,6 +1,7 @@
-"""Stops a job that would drop part of what a row asks, unless the user has said what the prompt is."""
+"""Stops a job that would drop part of what a row asks, unless the user has said which columns to use."""
 
 import re
+import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -13,7 +14,7 @@ from jobs.reader.chat_fields import (
     is_begun,
     offers_tools,
 )
-from jobs.reader.columns import BATCH_MESSAGES, normalise
+from jobs.reader.columns import BATCH_MESSAGES, MASK_NAME, normalise
 from jobs.reader.formats.table import Record
 from jobs.reader.messages import ROLES, ends_in_answer, turns_in
 from jobs.reader.roles import Roles
@@ -33,6 +34,32 @@ _USUAL = "|".join(("role", "content", *NEUTRAL_FIELDS, "custom_id", "body", "met
 _OTHER_KEY_IN_REQUEST = re.compile(rf'"(?=[\w-]++"\s*:)(?!(?:{_USUAL})")', re.ASCII)
 _ASSISTANT = "|".join(name for name, role in ROLES.items() if role == "assistant")
 _ANSWER_IN_REQUEST = re.compile(rf'"role"\s*:\s*"(?i:{_ASSISTANT})"')
+_MASK_KEY_IN_JSON = re.compile(r"""mask[\w -]{,20}["']?\s*:""", re.IGNORECASE)
+
+
+class UnusedMask:
+    """A Watch for `img2img`, which would repaint the whole picture."""
+
+    def __init__(self, roles: Roles) -> None:
+        self._claimed = {name.split(".")[0] for name in roles.claimed}
+
+    def is_in(self, text: str) -> bool:
+        return bool(_MASK_KEY_IN_JSON.search(text))
+
+    def is_among(self, header: Sequence[str]) -> bool:
+        return any(map(self._is_mask, header))
+
+    def check(self, record: Record) -> None:
+        for name, value in record.fields.items():
+            if self._is_mask(name) and _is_given(value):
+                raise SettingsError(
+                    f"{record.place} has {name!r}, and the whole picture would be repainted. To repaint only "
+                    f"where the mask is white, set {shlex.quote(f'data.mask_column={name}')}. "
+                    "To leave it unused, set data.mask_column=none."
+                )
+
+    def _is_mask(self, name: str) -> bool:
+        return name not in self._claimed and bool(re.fullmatch(MASK_NAME, normalise(name)))
 
 
 class UnusedInput:

@@ -74,7 +74,7 @@ class Pass:
 
     def run(self) -> None:
         samples = self._claimed_samples()
-        if self._plan.task.preset.takes_images:
+        if self._plan.task.reads_pictures:
             samples = prefetch_pictures(samples)
         # Normally there is one group, which is the whole pass.
         for alone, group in itertools.groupby(samples, attrgetter("runs_alone")):
@@ -133,7 +133,7 @@ class Pass:
         if row.earlier and (thought := earlier_thought(row, number, self._steps)):
             sample.thought = _unless_failed(thought)
         digest = None
-        if (row.images or row.earlier) and (refs := pictures_of(row, number)):
+        if refs := pictures_of(row, number):
             pictures = sample.pictures.result() if sample.pictures else load_pictures(refs)
             images, digest, sample.input_stamp = pictures
         sample.input_hash = input_hash(row, number, digest)
@@ -177,7 +177,9 @@ class Pass:
         if (first := next(requests, None)) is None:
             return  # A worker with nothing to do loads no model.
         self._ensure_ready()
-        in_flight = InFlight(itertools.chain([first], requests), self._plan.task.devices_used)
+        in_flight = InFlight(
+            self._once_checked(itertools.chain([first], requests)), self._plan.task.devices_used
+        )
         for result in self._run_engine(in_flight):
             # An engine may answer twice. The first answer is kept.
             if sample := in_flight.finish(result.key):
@@ -185,6 +187,13 @@ class Pass:
                     result.error = "no image: the engine returned none"
                 self._store(sample, with_thought(result, sample.thought) if sample.thought else result)
         in_flight.require_all_answered()
+
+    def _once_checked(
+        self, requests: Iterator[tuple[PendingSample, Request]]
+    ) -> Iterator[tuple[PendingSample, Request]]:
+        """An engine has read a point's weights by the time that it asks for a request."""
+        self._plan.require_same_model()
+        yield from requests
 
     def _run_engine(self, in_flight: InFlight) -> Iterator[Result]:
         try:
@@ -205,8 +214,9 @@ class Pass:
         raise EngineCrashed(reason, in_flight.abandon())
 
     def _ensure_ready(self) -> None:
-        """Loads the engines unless they are loaded, and checks that they are still the run's."""
+        """Checks that the model's files are still the run's, and loads the engines unless they are loaded."""
         directory = self._plan.run.directory
+        self._plan.require_same_model()
         if not self._engines.has_loaded(self._steps):
             self._report(Activity(directory, "loading", " and ".join(step.label for step in self._steps)))
             if self._has_crashed:
@@ -215,7 +225,6 @@ class Pass:
                 self._writer.note_on_claims("loading")  # A death meanwhile is no sample's fault.
                 self._engines.load(self._steps)
                 self._writer.note_on_claims("loaded")
-        self._plan.require_same_model()
         self._writer.records.device_name = device_name(self._plan.task.platform)
         self._report(Activity(directory, "generating"))
 

@@ -108,17 +108,19 @@ class SharedThoughts:
 def build_request(
     row: Row, sample: int, seed: int, images: Sequence[Image], thought: Result | None, steps: Sequence[Step]
 ) -> Request:
-    prompt = prompt_of(row, sample)
+    """`images` are those of `pictures_of`, loaded."""
+    prompt, inputs = prompt_of(row, sample), len(images) - len(row.conditions)
     request = Request(
         (row.index, sample),
         seed,
         prompt,
-        images,
+        images[:inputs],
         row.messages,
         None,
         row.overrides,
         row.rich_inputs,
         row.chat_fields,
+        **dict(zip(row.conditions, images[inputs:], strict=True)),
     )
     if row.chat_fields and (honoured := steps[0].kind.chat_fields) is not None:
         for name in row.chat_fields.keys() - honoured:

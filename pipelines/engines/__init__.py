@@ -4,7 +4,7 @@ import importlib
 import pkgutil
 from importlib.util import find_spec
 
-from pipelines.contract import RICH_INPUTS, Engine, EngineKind
+from pipelines.contract import CONDITIONS, RICH_INPUTS, Engine, EngineKind
 from pipelines.settings import Task
 from prompt_utils.errors import SettingsError
 
@@ -31,7 +31,9 @@ def engine_kind(name: str) -> EngineKind:
         engine: Engine = engine_class(task)
         return engine
 
-    return EngineKind(stages=("ar", "dit"), load=load, rich_inputs=RICH_INPUTS, hub_marker=None)
+    return EngineKind(
+        stages=("ar", "dit"), load=load, rich_inputs=RICH_INPUTS, conditions=CONDITIONS, hub_marker=None
+    )
 
 
 def computes_here(task: Task) -> bool:

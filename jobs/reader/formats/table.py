@@ -55,6 +55,9 @@ class Watch(Protocol):
     def is_in(self, text: str) -> bool:
         """Whether this JSON text is worth parsing and checking."""
 
+    def is_among(self, header: Sequence[str]) -> bool:
+        """The same for the rows below this header."""
+
     def check(self, record: Record) -> None: ...
 
 
