@@ -3,7 +3,7 @@
 import asyncio
 import base64
 import io
-from collections.abc import Mapping
+from collections.abc import Awaitable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -30,6 +30,7 @@ from prompt_utils.tool_calls import EXAMPLE_TOOL
 _CHAT = "/chat/completions"
 _MARKUP = ServerFormat.markup
 _PROBE_TOKENS = (16, 256, 2048)
+_NEVER_IN_A_THOUGHT = {"continue_final_message", "response_format"}
 
 
 class TextStage:
@@ -38,8 +39,8 @@ class TextStage:
         self._server, self._task, self._ar = server, task, task.ar
         self._dialogue: Dialogue | None = None
         self._shows_tools = False
-        self._samples: dict[str, Said] = {}
-        self._probing, self._sampling = asyncio.Lock(), asyncio.Lock()
+        self._samples: dict[str, asyncio.Task[Said]] = {}
+        self._probing = asyncio.Lock()
 
     async def run(self, request: Request) -> Result:
         talk, said = Talk(await self._prepare(request), request), None
@@ -47,6 +48,9 @@ class TextStage:
         urls = [await asyncio.to_thread(_data_url, image) for image in request.images]
         while turn := talk.next_turn(said):
             body = chat_body(self._ar, talk, urls)
+            if body.keys() & {"max_completion_tokens", "stop"} and not body.keys() & _NEVER_IN_A_THOUGHT:
+                # Reading the reply may need it. Asked for only then, it would have an idle server to itself.
+                self._sample(lengths=_PROBE_TOKENS[1:])
             choice, usage = await self._complete(body)
             said = await self._read(choice, body)
             if turn.stop and not turn.stop_tag and _ended_in_thought(said):
@@ -89,25 +93,32 @@ class TextStage:
         may_be_unfinished = (said.cut or "stop" in body) and not (_has_thought(said) or said.tool_calls)
         if (
             may_be_unfinished
-            and not body.keys() & {"continue_final_message", "response_format"}
+            and not body.keys() & _NEVER_IN_A_THOUGHT
             and _lacks_opening(await self._sample())
             and _lacks_opening(await self._sample(body))
         ):
             return replace(said, text=_MARKUP.opening + said.text)
         return said
 
-    async def _sample(self, like: Body | None = None) -> Said:
-        """A reply that is long enough to show a thought's tag, with thinking on or as that request has it."""
+    def _sample(self, like: Body | None = None, lengths: Sequence[int] = _PROBE_TOKENS) -> Awaitable[Said]:
+        """A reply that is long enough to show a thought's tag, with thinking on or as that request has it.
+
+        It is asked for once, and at once, whether or not anyone waits for it.
+        """
         fields = thinking_fields(like)
-        async with self._sampling:
-            if (key := repr(fields)) not in self._samples:
-                said = _said((await self._probe(probe_body(self._ar, _PROBE_TOKENS[0], **fields)))[0])
-                with suppress(RowError):  # The server's context may be shorter.
-                    for tokens in _PROBE_TOKENS[1:]:
-                        if said.cut and not _has_thought(said):
-                            said = _said((await self._complete(probe_body(self._ar, tokens, **fields)))[0])
-                self._samples[key] = said
-            return self._samples[key]
+        if (key := repr(fields)) not in self._samples:
+            self._samples[key] = task = asyncio.create_task(self._ask_for_sample(fields, lengths))
+            task.add_done_callback(lambda _: task.cancelled() or task.exception())  # Only waiters care.
+        return self._samples[key]
+
+    async def _ask_for_sample(self, fields: Body, lengths: Sequence[int]) -> Said:
+        said = None
+        with suppress(RowError):  # The server's context may be shorter.
+            for tokens in lengths:
+                said = _said((await self._complete(probe_body(self._ar, tokens, **fields)))[0])
+                if not said.cut or _has_thought(said):
+                    break
+        return said or _said((await self._probe(probe_body(self._ar, _PROBE_TOKENS[0], **fields)))[0])
 
     async def _require_tools(self) -> None:
         """If the server's template has no place for tools, they do not make the prompt longer."""
