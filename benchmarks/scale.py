@@ -35,8 +35,14 @@ def call(code: str, **values: object) -> Line:
     return code, ["-c", f"from genbatch import *; globals().update({values!r}); {code}"]
 
 
-def export(run: Path, layout: str) -> Line:
-    return command(f"export, {layout}", "export", run, f"--layout={layout}", f"--to={run.with_name(layout)}")
+def export(run: Path, layout: str, *options: str) -> Line:
+    name = " ".join([layout, *options])
+    to = run.with_name(f"{run.name} {name}")
+    return command(f"export, {name}", "export", run, f"--layout={layout}", f"--to={to}", *options)
+
+
+def scoring(run: Path) -> Line:
+    return command("score, a function", "score", run, "--scorer=benchmarks.rivals.luck")
 
 
 def text_rows(folder: Path, count: int) -> Iterator[Line]:
@@ -50,7 +56,7 @@ def text_rows(folder: Path, count: int) -> Iterator[Line]:
     yield command("status", "status", run)
     yield command("score, exact", "score", run, "--scorer=exact", "--reference=prompt")
     yield command("report", "report", run, f"--to={folder}/report")
-    yield from (export(run, layout) for layout in ("jsonl", "parquet"))
+    yield from (export(run, layout) for layout in ("jsonl", "parquet", "sft", "openai"))
     yield call("len(open_run(run))", run=str(run))
     yield call("next(iter(open_run(run)))", run=str(run))
     yield call("all(open_run(run))", run=str(run))
@@ -72,6 +78,22 @@ def fewer_text_rows(folder: Path, count: int) -> Iterator[Line]:
     yield call("open_run(run).to_dataset()", run=str(run))
 
 
+def conversations(folder: Path, count: int) -> Iterator[Line]:
+    run, engine = folder / "run", "ar.engine=benchmarks.rivals.ThinkingEngine"
+    job = [
+        "modality=text2text",
+        engine,
+        f"data.path={folder}/in.jsonl",
+        "data.system_column=tag",
+        "samples=4",
+    ]
+    yield command("generate, samples=4", "generate", *job, f"output.dir={run}")
+    yield scoring(run)
+    yield from (export(run, layout) for layout in ("sft", "openai"))
+    yield export(run, "pairs", "--score=luck")
+    yield from (export(run, layout, "--score=luck", "--best=1") for layout in ("sft", "jsonl"))
+
+
 def prompts_drawn(folder: Path, count: int) -> Iterator[Line]:
     for samples in (1, 4, 10):
         job = [*DRAW, f"data.path={folder}/in.jsonl", f"samples={samples}", f"output.dir={folder}/x{samples}"]
@@ -80,9 +102,14 @@ def prompts_drawn(folder: Path, count: int) -> Iterator[Line]:
     yield command("report", "report", run, f"--to={folder}/report")
     for layout in LAYOUTS:
         yield export(folder / {"dpg": "x4", "wise": "x1", "imgedit": "x1"}.get(layout, "x10"), layout)
-    for kind, path in {"run": run, "folder": folder / "flat"}.items():
+    yield scoring(run)
+    yield from (export(run, "pairs", "--score=luck"), export(run, "openai"))
+    for kind, path in {"run": run, "folder": folder / "x10 flat"}.items():
         job = [*DESCRIBE, f"data.path={path}", f"output.dir={folder}/{kind}"]
         yield command(f"img2text, from a {kind}", "generate", *job)
+    for layout in ("imagefolder", "webdataset", "parquet", "sft"):
+        name, arguments = export(folder / "folder", layout)
+        yield f"{name}, of captions", arguments
     yield call("all(row['image'].load() for row in open_run(run))", run=str(run))
     yield call("open_run(run).to_dataset()[-1]['image'].load()", run=str(run))
 
@@ -101,7 +128,7 @@ def sweep_points(folder: Path, count: int) -> Iterator[Line]:
 
 
 # Each with what `--rows` is divided by, so that the whole takes a few minutes.
-SECTIONS = {text_rows: 1, fewer_text_rows: 10, prompts_drawn: 1000, sweep_points: 10_000}
+SECTIONS = {text_rows: 1, fewer_text_rows: 10, conversations: 20, prompts_drawn: 1000, sweep_points: 10_000}
 
 
 def rows_of(count: int) -> Iterator[dict]:

@@ -1,4 +1,4 @@
-"""Write a run, or each point of a sweep, in the layout that a scorer or a data loader reads."""
+"""Write a run, or each point of a sweep, in the layout that a scorer, a data loader or a trainer reads."""
 
 import argparse
 from collections.abc import Sequence
@@ -20,11 +20,13 @@ def main(arguments: Sequence[str]) -> int:
     parser.add_argument("--to", required=True, metavar="DEST", help="a new or empty folder")
     parser.add_argument("--samples", type=int, metavar="N", help="only the first N samples of each prompt")
     parser.add_argument("--partial", action="store_true", help="go on although samples failed or are missing")
-    options = parser.parse_args(arguments)
+    parser.add_argument("--score", metavar="NAME", help="the stored score for --min, --best and pairs")
+    parser.add_argument("--min", type=float, metavar="X", help="only samples that score X or better")
+    parser.add_argument("--best", type=int, metavar="N", help="only the N best samples of each prompt")
+    options = vars(parser.parse_args(arguments))
 
-    asked = ExportOptions(samples=options.samples, partial=options.partial)
-    lines = export(options.directory, options.layout, options.to, asked)
-    print(*lines, sep="\n")
+    directory, layout, to = (options.pop(name) for name in ("directory", "layout", "to"))
+    print(*export(directory, layout, to, ExportOptions(**options)), sep="\n")
     return 0
 
 

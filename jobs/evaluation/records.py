@@ -11,7 +11,7 @@ from typing import Any
 import pyarrow as pa
 from PIL import Image
 
-from jobs.evaluation.inputs import Inputs
+from jobs.evaluation.inputs import Inputs, by_purpose
 from jobs.store import SCHEMA, Run
 from prompt_utils.errors import RowError
 
@@ -58,5 +58,5 @@ def as_row(record: Record, inputs: Inputs) -> dict[str, Any]:
     del row["input_hash"], row["input_stamp"]
     if refs := inputs.images(record):
         with suppress(RowError):
-            row["input_images"] = [ref.load() for ref in refs]
+            row |= by_purpose(inputs.run, [ref.load() for ref in refs])
     return row

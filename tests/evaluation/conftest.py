@@ -44,6 +44,11 @@ def originals(tmp_path_factory):
     return lambda name: root / name if (root / name).exists() else make_run(root / name, *recipes[name])
 
 
+@pytest.fixture
+def to(tmp_path):
+    return tmp_path / "out"
+
+
 def _copy_of(name):
     @pytest.fixture(name=name)
     def fixture(originals, tmp_path, capsys):

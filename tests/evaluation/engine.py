@@ -1,6 +1,7 @@
 """An engine whose every result depends on all of its request, and which can also judge."""
 
 import hashlib
+import json
 
 from PIL import Image
 
@@ -14,6 +15,8 @@ class Engine(QuickEngine):
             red = request.images[0].getpixel((0, 0))[0] / 255
             yes = 1 - red if task.ar.model == "contrary" else red
             return Result(request.key, text="Yes", probabilities=[yes, 1 - yes])
+        if request.prompt.startswith("results "):  # A JSON list, with the fields of each sample's result.
+            return Result(request.key, **json.loads(request.prompt.removeprefix("results "))[request.key[1]])
         if request.prompt.startswith("say "):
             return Result(request.key, text=request.prompt.removeprefix("say "))
         result = super().answer(request, task)

@@ -1,9 +1,12 @@
 import json
 from pathlib import Path
 
-from jobs import generate
+import pytest
+
+from jobs import export, generate
 from jobs.store import Run
 from jobs.store.parts import best_records, encode_part
+from prompt_utils.errors import SettingsError
 
 ENGINE = "tests.evaluation.engine.Engine"
 DRAW = ("modality=text2img", f"dit.engine={ENGINE}", "dit.model=painter")
@@ -45,6 +48,35 @@ def run_main(command, *arguments):
 
 def files_in(folder):
     return sorted(str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file())
+
+
+def exported(run, layout, to, *options):
+    assert run_main(export, run, "--layout", layout, "--to", to, *options) == 0
+    return files_in(to)
+
+
+def refusal(run, layout, to, *options):
+    before = files_in(to.parent)
+    with pytest.raises(SettingsError) as raised:
+        exported(run, layout, to, *options)
+    assert files_in(to.parent) == before
+    return str(raised.value)
+
+
+def load(folder):
+    import datasets
+
+    return datasets.load_dataset(str(folder), split="train", cache_dir=str(folder.parent / "cache"))
+
+
+def results(*samples):
+    """A prompt for which the engine gives these results, one for each sample."""
+    return f"results {json.dumps(samples)}"
+
+
+def number(row):
+    """A score: the number that a reply starts with."""
+    return float(row["text"].split()[0])
 
 
 def page_data(folder):

@@ -4,53 +4,33 @@ import json
 import tarfile
 from pathlib import Path
 
-import datasets
 import pyarrow.parquet as pq
 import pytest
 from PIL import Image
 
 from jobs import export
-from jobs.evaluation.export import benchmarks, general
+from jobs.evaluation.export import benchmarks, general, shards
 from jobs.evaluation.export.layout import file_name
 from jobs.evaluation.export.write import LAYOUTS
 from jobs.evaluation.records import PUBLIC_COLUMNS
 from jobs.store import Run
-from prompt_utils.errors import RowError, SettingsError
+from prompt_utils.errors import RowError
 from tests.evaluation.conftest import HOSTILE, ROWS
 from tests.evaluation.support import (
     DRAW,
     WRITE,
+    exported,
     files_in,
+    load,
     lose_rows_from_4,
     make_run,
+    refusal,
     run_main,
 )
 
 
-@pytest.fixture
-def to(tmp_path):
-    return tmp_path / "out"
-
-
-def exported(run, layout, to, *options):
-    assert run_main(export, run, "--layout", layout, "--to", to, *options) == 0
-    return files_in(to)
-
-
-def refusal(run, layout, to, *options):
-    before = files_in(to.parent)
-    with pytest.raises(SettingsError) as raised:
-        exported(run, layout, to, *options)
-    assert files_in(to.parent) == before
-    return str(raised.value)
-
-
 def stored_images(run):
     return [record["image"]["bytes"] for record in Run.open(run).records() if record["image"]]
-
-
-def load(folder):
-    return datasets.load_dataset(str(folder), split="train", cache_dir=str(folder.parent / "cache"))
 
 
 def test_geneval_has_one_json_object_a_folder_and_no_null_keys(drawn, to):
@@ -126,16 +106,16 @@ def test_imagefolder_loads_with_every_row_and_text_stays_text(drawn, to):
 
 
 def test_webdataset_loads_with_every_row_across_shards(drawn, to, monkeypatch):
-    monkeypatch.setattr(general, "SHARD_BYTES", 20_000)
-    shards = exported(drawn, "webdataset", to)
+    monkeypatch.setattr(shards, "SHARD_BYTES", 20_000)
+    card, *tars = exported(drawn, "webdataset", to)
     loaded = load(to)
-    assert len(shards) == 2 and len(loaded) == 24
+    assert card == "README.md" and len(tars) > 1 and len(loaded) == 24
     assert (
         loaded[0]["json"]["id"] == "007"
         and loaded[4]["txt"] == "一只风筝"
         and loaded[0]["png"].size == (8, 8)
     )
-    with tarfile.open(to / shards[0]) as archive:
+    with tarfile.open(to / tars[0]) as archive:
         assert archive.extractfile(archive.getmembers()[0]).read() == stored_images(drawn)[0]
 
 
@@ -143,7 +123,8 @@ def test_tables_keep_failed_rows_in_input_order(rough, to, tmp_path, capsys):
     records = list(Run.open(rough).records())
     for record in records:
         del record["failed_in"], record["input_hash"], record["input_stamp"]
-    assert exported(rough, "parquet", to) == ["train-000000.parquet"]
+        record["tag"] = json.loads(record["source"])["tag"]
+    assert exported(rough, "parquet", to) == ["_README.md", "train-000000.parquet"]
     assert pq.read_table(to).to_pylist() == records
     assert load(to)[0]["image"].size == (8, 8)
     assert "2 of them failed" in capsys.readouterr().out
@@ -166,10 +147,14 @@ def test_jsonl_is_what_json_itself_writes_for_any_text(tmp_path, to):
 
 @pytest.mark.parametrize("limit", [1, 3_000, 20_000])
 def test_parquet_shards_hold_every_row_once_wherever_they_are_cut(drawn, to, monkeypatch, limit):
-    monkeypatch.setattr(general, "SHARD_BYTES", limit)
-    shards = [pq.read_table(to / name).to_pylist() for name in exported(drawn, "parquet", to)]
-    assert len(shards) > 1 and all(shards)
-    assert [record for shard in shards for record in shard] == list(Run.open(drawn).records(PUBLIC_COLUMNS))
+    monkeypatch.setattr(shards, "SHARD_BYTES", limit)
+    files = [pq.read_table(to / name, columns=PUBLIC_COLUMNS) for name in exported(drawn, "parquet", to)[1:]]
+    assert len(files) > 1 and all(map(len, files))
+    assert [row for file in files for row in file.to_pylist()] == list(
+        Run.open(drawn).records(PUBLIC_COLUMNS)
+    )
+    exported(drawn, "parquet", lone := to.with_suffix(".parquet"))
+    assert lone.is_file() and len(pq.read_table(lone)) == 24
 
 
 def test_a_text_run_goes_to_a_file_of_that_name_but_to_no_image_layout(answered, tmp_path):
@@ -185,7 +170,7 @@ def test_a_sweep_gets_a_folder_for_each_point(swept, to):
     )
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("layout", [name for name in LAYOUTS if name not in ("sft", "pairs")])
 def test_an_incomplete_run_is_refused_with_a_list(drawn, to, layout):
     lose_rows_from_4(drawn)
     message = refusal(drawn, layout, to, "--samples", 1)

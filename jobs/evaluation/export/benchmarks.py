@@ -11,7 +11,8 @@ from typing import Any
 from PIL import Image
 
 from jobs.evaluation.background import Background
-from jobs.evaluation.export.layout import Batches, Layout, as_png, file_name, write_new
+from jobs.evaluation.export.layout import Layout, Written, as_png, file_name, write_new
+from jobs.evaluation.export.samples import Samples
 from jobs.evaluation.inputs import Inputs
 from jobs.evaluation.records import Record, by_row, open_image, records_in
 from jobs.reader.columns import match_column
@@ -23,7 +24,7 @@ from prompt_utils.errors import RowError
 COMPBENCH_SAMPLES = 10
 
 
-def _write_rows(write: Callable[[list[Record]], None], batches: Batches) -> None:
+def _write_rows(write: Callable[[list[Record]], None], batches: Samples) -> None:
     """`write` gets each row's samples, in any order of rows."""
     with closing(Background()) as background:
         for samples in by_row(records_in(batches)):
@@ -35,8 +36,9 @@ def _save_pngs(place: Callable[[Run, Record], str], run: Run, to: Path, samples:
         write_new(to / place(run, record), as_png(record))
 
 
-def _write_pngs(place: Callable[[Run, Record], str], run: Run, batches: Batches, to: Path) -> None:
-    _write_rows(partial(_save_pngs, place, run, to), batches)
+def _write_pngs(place: Callable[[Run, Record], str], batches: Samples, to: Path) -> Written:
+    _write_rows(partial(_save_pngs, place, batches.run, to), batches)
+    return Written()
 
 
 def _geneval_place(run: Run, record: Record) -> str:
@@ -68,19 +70,21 @@ def _without_nulls(value: Any) -> Any:
     return [_without_nulls(item) for item in value] if isinstance(value, list) else value
 
 
-def _write_geneval(run: Run, batches: Batches, to: Path) -> None:
+def _write_geneval(batches: Samples, to: Path) -> Written:
     def write(samples: list[Record]) -> None:
-        _save_pngs(_geneval_place, run, to, samples)
+        _save_pngs(_geneval_place, batches.run, to, samples)
         write_new(to / f"{samples[0]['row']:05d}" / "metadata.jsonl", _geneval_metadata(samples[0]["source"]))
 
     _write_rows(write, batches)
+    return Written()
 
 
 def _dpg_place(run: Run, record: Record) -> str:
     return file_name(record["id"], ".png", forbidden=".")  # The scorer's key ends at the first dot.
 
 
-def _write_dpg(run: Run, batches: Batches, to: Path) -> str:
+def _write_dpg(batches: Samples, to: Path) -> Written:
+    run = batches.run
     count, side = run.manifest.samples, 0
 
     def write(samples: list[Record]) -> None:
@@ -91,7 +95,9 @@ def _write_dpg(run: Run, batches: Batches, to: Path) -> str:
         )
 
     _write_rows(write, batches)
-    return f"Score it with --resolution {side} --pic-num {count}: other values give a wrong score."
+    return Written(
+        advice=f"Score it with --resolution {side} --pic-num {count}: other values give a wrong score."
+    )
 
 
 def _grid(samples: list[Record], side: int) -> bytes:
@@ -115,11 +121,10 @@ def _compbench_place(run: Run, record: Record) -> str:
     return "samples/" + file_name(prompt, f"_{counter:06d}.png", forbidden="_")
 
 
-def _write_compbench(run: Run, batches: Batches, to: Path) -> str | None:
-    _write_pngs(_compbench_place, run, batches, to)
-    if run.manifest.samples != COMPBENCH_SAMPLES:
-        return f"Do not run the 3-in-1 scorer on it: that one assumes {COMPBENCH_SAMPLES} images a prompt."
-    return None
+def _write_compbench(batches: Samples, to: Path) -> Written:
+    _write_pngs(_compbench_place, batches, to)
+    advice = f"Do not run the 3-in-1 scorer on it: that one assumes {COMPBENCH_SAMPLES} images a prompt."
+    return Written(advice=None if batches.run.manifest.samples == COMPBENCH_SAMPLES else advice)
 
 
 def _wise_place(run: Run, record: Record) -> str:
@@ -129,8 +134,9 @@ def _wise_place(run: Run, record: Record) -> str:
     return file_name(number.lstrip("0") or "0", ".png")
 
 
-def _write_wise(run: Run, batches: Batches, to: Path) -> None:
-    _write_pngs(_wise_place, run, batches, to)
+def _write_wise(batches: Samples, to: Path) -> Written:
+    run = batches.run
+    _write_pngs(_wise_place, batches, to)
     # WISE and WISE_Verified use the same names for different prompts.
     path = Path(run.manifest.data["path"])
     origin = {"name": path.name, "genbatch_digest": run.manifest.input_contents}
@@ -139,34 +145,37 @@ def _write_wise(run: Run, batches: Batches, to: Path) -> None:
         with path.open("rb") as file:
             origin["sha256"] = hashlib.file_digest(file, "sha256").hexdigest()
     write_new(to / "prompt_file.json", json.dumps(origin, indent=2).encode())
+    return Written()
 
 
 def _imgedit_place(run: Run, record: Record) -> str:
     return file_name(record["id"], ".png")
 
 
+_benchmark = partial(Layout, is_benchmark=True)
+
 BENCHMARKS = {
-    "geneval": Layout(
+    "geneval": _benchmark(
         summary="GenEval: 00000/metadata.jsonl and 00000/samples/0000.png",
         write=_write_geneval,
         place=_geneval_place,
     ),
-    "dpg": Layout(
+    "dpg": _benchmark(
         summary="DPG-Bench: ID.png, a 2x2 grid of four samples",
         write=_write_dpg,
         place=_dpg_place,
         samples=(4, 1),
         equal_squares=True,
     ),
-    "compbench": Layout(
+    "compbench": _benchmark(
         summary="T2I-CompBench: samples/PROMPT_000000.png, ten for each prompt",
         write=_write_compbench,
         place=_compbench_place,
         samples=tuple(range(COMPBENCH_SAMPLES, 0, -1)),
         allows_gaps=False,
     ),
-    "wise": Layout(summary="WISE: PROMPT_ID.png", write=_write_wise, place=_wise_place, samples=(1,)),
-    "imgedit": Layout(
+    "wise": _benchmark(summary="WISE: PROMPT_ID.png", write=_write_wise, place=_wise_place, samples=(1,)),
+    "imgedit": _benchmark(
         summary="ImgEdit: ID.png",
         write=partial(_write_pngs, _imgedit_place),
         place=_imgedit_place,

@@ -6,7 +6,6 @@ from dataclasses import replace
 from itertools import islice
 
 from jobs.evaluation.export.layout import Batches, Layout
-from jobs.evaluation.inputs import draws
 from jobs.evaluation.records import every_row, records_in
 from jobs.store import Run, progress_of
 from prompt_utils.errors import RowError, SettingsError
@@ -16,9 +15,14 @@ _LISTED = 20
 
 def checked(run: Run, name: str, layout: Layout, samples: int | None, *, partial: bool) -> Run:
     """The run as it will be exported."""
-    if not layout.is_table and not draws(run):
-        raise SettingsError(f"{name} holds images, and {run.directory} drew none. Choose jsonl or parquet.")
+    if layout.misfit and (problem := layout.misfit(run)):
+        raise SettingsError(f"{name} {problem}")
     run = _first_samples(run, name, layout, samples)
+    if layout.makes_pairs and run.manifest.samples < 2:
+        raise SettingsError(
+            f"{name} compares a prompt's samples, and needs two or more of each from {run.directory}. "
+            "To generate more, add samples=4 to its command."
+        )
     if partial and not layout.allows_gaps:
         raise SettingsError(f"--partial does not apply to {name}, whose scorer finds images by position.")
     if not partial:
@@ -30,21 +34,25 @@ def checked(run: Run, name: str, layout: Layout, samples: int | None, *, partial
     if layout.equal_squares:
         advice = "Generate with a square dit.size, such as 1024x1024."
         _refuse(f"{name} needs square images of one size:", _odd_sizes(run, layout), advice)
-    advice = "Mend those rows, choose other ids with data.id_column, or use a layout such as imagefolder."
+    other = "jsonl" if layout.is_table else "imagefolder"
+    advice = f"Mend those rows, choose other ids with data.id_column, or use a layout such as {other}."
     _refuse(f"{run.directory} does not fit the {name} layout:", _misplaced(run, layout), advice)
     return run
 
 
 def exported(run: Run, layout: Layout, columns: list[str]) -> Batches:
-    for block in run.grid.blocks:
-        whole = _whole_rows(run, block) if layout.samples else None  # A grid has no hole.
-        for batch in run.block_batches(block, columns):
-            if whole is not None:
-                batch = batch.filter([row in whole for row in batch["row"].to_pylist()])
-            elif not layout.is_table and batch["error"].null_count < len(batch):
-                batch = batch.filter(batch["error"].is_null())
-            if len(batch):
-                yield batch
+    return (batch for block in run.grid.blocks for batch in exported_block(run, layout, block, columns))
+
+
+def exported_block(run: Run, layout: Layout, block: int, columns: list[str]) -> Batches:
+    whole = _whole_rows(run, block) if layout.samples else None  # A grid has no hole.
+    for batch in run.block_batches(block, columns):
+        if whole is not None:
+            batch = batch.filter([row in whole for row in batch["row"].to_pylist()])
+        elif not layout.is_table and batch["error"].null_count < len(batch):
+            batch = batch.filter(batch["error"].is_null())
+        if len(batch):
+            yield batch
 
 
 def _whole_rows(run: Run, block: int) -> set[int]:

@@ -3,14 +3,20 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import pyarrow as pa
 
+from jobs.evaluation.inputs import draws
 from jobs.evaluation.records import Record, open_image
-from jobs.store import Run
+from jobs.store import SCHEMA, Run
 from jobs.store.images import encode_image
 from prompt_utils.errors import RowError
 
+if TYPE_CHECKING:
+    from jobs.evaluation.export.samples import Samples
+
+PICTURE = SCHEMA.field("image").type
 _LONGEST_NAME = 255  # Bytes, on nearly every file system.
 _PNG_SIGNATURE = b"\x89PNG"
 
@@ -18,14 +24,32 @@ Batches = Iterator[pa.RecordBatch]  # The samples to export, in order and a few 
 
 
 @dataclass(frozen=True, kw_only=True)
+class Written:
+    advice: str | None = None  # What the user needs in order to run the scorer.
+    data_files: str | None = None  # The pattern of a dataset's files. Only a dataset gets a card.
+    schema: pa.Schema | None = None  # For the card, where the files do not hold their own types.
+    card_name: str = "README.md"
+
+
+def _needs_drawing(run: Run) -> str | None:
+    return None if draws(run) else f"holds images, and {run.directory} drew none. Choose jsonl or parquet."
+
+
+@dataclass(frozen=True, kw_only=True)
 class Layout:
     summary: str
-    # Fills an empty folder. It may return a line that the user needs in order to run the scorer.
-    write: Callable[[Run, Batches, Path], str | None]
-    # A sample's path, which no other row may share. Raises RowError if the scorer would misread the row.
+    write: Callable[["Samples", Path], Written]  # Fills an empty folder.
+    # Why it cannot hold a run of this kind, in words that follow the layout's name.
+    misfit: Callable[[Run], str | None] | None = _needs_drawing
+    # Why a good sample is left out before any is chosen by score, going by `flaw_columns`.
+    flaw: Callable[[Run, Record], str | None] | None = None
+    flaw_columns: tuple[str, ...] = ()
+    # A sample's path or id, which no other row may share. Raises RowError if a scorer would misread the row.
     place: Callable[[Run, Record], str] | None = None
     samples: tuple[int, ...] | None = None  # The counts per prompt that the scorer reads, its default first.
-    is_table: bool = False  # A table also holds text runs, and failed rows with their errors.
+    is_table: bool = False  # A table also holds failed rows, with their errors.
+    is_benchmark: bool = False
+    makes_pairs: bool = False
     allows_gaps: bool = True
     equal_squares: bool = False
 
