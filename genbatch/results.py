@@ -13,11 +13,12 @@ from jobs.evaluation.export.write import export
 from jobs.evaluation.points import Point, find_points
 from jobs.evaluation.records import PUBLIC_COLUMNS
 from jobs.evaluation.report.build import write_report
-from jobs.evaluation.scoring.function import ScoreFunction
-from jobs.evaluation.scoring.scores import ScoreOptions, score_points
+from jobs.evaluation.scoring.scorer import ScoreOptions
+from jobs.evaluation.scoring.scores import score_points
 from jobs.evaluation.tables import data_frames, joined_tables, scored_rows
 from jobs.store.base import unique_name
 from jobs.store.locations import resolved
+from pipelines.scorers.function import ScoreFunction
 
 if TYPE_CHECKING:
     import datasets
@@ -34,31 +35,46 @@ class _Results:
 
     def score(
         self,
-        scorer: str | ScoreFunction,
+        scorer: str | ScoreFunction | None = None,
         *overrides: str,
+        model: StrPath | None = None,
+        against: "StrPath | Run | None" = None,
         reference: str | None = None,
+        prompt: str | None = None,
+        questions: str | None = None,
+        from_file: StrPath | Sequence[StrPath] = (),
         by: str | Sequence[str] = (),
+        mean_over: str | None = None,
         name: str | None = None,
         lower_is_better: bool = False,
         again: bool = False,
     ) -> "pandas.DataFrame":
-        """As `jobs.score`, and `scorer` may be a function. Returns a line for each point and `by` value."""
+        """As `jobs.score`, and `scorer` may be a function. Gives a line for each number, point and group."""
         import pandas
 
+        against = against.directory if isinstance(against, Run) else against
+        files = [from_file] if isinstance(from_file, str | os.PathLike) else from_file
         options = ScoreOptions(
+            model=None if model is None else os.fspath(model),
+            against=None if against is None else os.fspath(against),
             reference=reference,
+            prompt=prompt,
+            questions=questions,
+            results=[os.fspath(file) for file in files],
             by=[by] if isinstance(by, str) else by,
+            mean_over=mean_over,
             name=name,
             lower_is_better=lower_is_better,
             again=again,
             overrides=overrides,
         )
         scores = score_points(find_points([self.directory]), scorer, options)
-        if scores.first_error:
-            warnings.warn(
-                f"{scores.errors.total():,} samples have no score: {scores.first_error}", stacklevel=2
-            )
-        return pandas.DataFrame([_settings_of(line.point) | line.as_json() for line in scores.lines])
+        failures = (
+            f"{t.errors.total():,} samples have no score: {t.first_error}" for t in scores.tables if t.errors
+        )
+        for message in dict.fromkeys([*failures, *scores.notes]):
+            warnings.warn(message, stacklevel=2)
+        return pandas.DataFrame([_settings_of(point) | line for point, line in scores.records()])
 
     def report(self, to: StrPath, *, limit: int | None = None) -> Path | str:
         """As `jobs.report`. Returns the page."""

@@ -42,11 +42,16 @@ def _unfinished_chunks(verdict: Verdict, workers: int) -> Iterator[Chunk]:
 def task_invocation(invocation: Invocation, root: Store) -> Invocation:
     """The plain command of one worker."""
     directory = str(root).replace("'", "\\'").replace("${", "\\${")
-    own = ["launcher=local", "workers=1", "dry_run=false", f"output.dir='{directory}'"]
+    own = ["dry_run=false", f"output.dir='{directory}'"]
+    return replace(invocation, overrides=[*for_one_worker(invocation.overrides), *own])
+
+
+def for_one_worker(overrides: Sequence[str]) -> list[str]:
+    """Without those that the launcher has dealt with."""
     replaced = ("launcher=", "workers=", "dry_run=", "slurm.", "ray.", "output.dir=")
-    kept = [override for override in invocation.overrides if not override.lstrip("+").startswith(replaced)]
-    return replace(invocation, overrides=[*kept, *own])
+    kept = [override for override in overrides if not override.lstrip("+").startswith(replaced)]
+    return [*kept, "launcher=local", "workers=1"]
 
 
-def task_environment(invocation: Invocation, attempt: str, tasks: int) -> dict[str, str]:
-    return {ATTEMPT_VARIABLE: attempt, TASKS_VARIABLE: str(tasks), COMMAND_VARIABLE: invocation.command}
+def task_environment(command: str, attempt: str, tasks: int) -> dict[str, str]:
+    return {ATTEMPT_VARIABLE: attempt, TASKS_VARIABLE: str(tasks), COMMAND_VARIABLE: command}

@@ -6,9 +6,10 @@ import site
 import socket
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -29,6 +30,7 @@ from jobs.workers.meter import Meter, QuietMeter
 from jobs.workers.supervisor import Outcome, Supervisor, catching_signals
 from pipelines.engines import computes_here
 from pipelines.hardware import VISIBLE_DEVICES, built_platform
+from pipelines.settings import Task
 from prompt_utils.errors import SettingsError
 
 _STOP_SECONDS = 10.0
@@ -88,8 +90,20 @@ class Cluster:
 
     def run(self, invocation: Invocation, verdicts: Sequence[Verdict]) -> Launched:
         draft = verdicts[0].draft
-        on_gpus = [v.task for v in verdicts if v.task.platform in VISIBLE_DEVICES and computes_here(v.task)]
-        kind = "NPU" if draft.job.task.platform == "npu" else "GPU"
+        count = partial(tasks_with_work, verdicts)
+        work = [verdict.task for verdict in verdicts]
+        tasks, needs = self.place(work, draft.job.config.workers, count, draft.root, draft.job.data.path)
+        environment = self.environment | task_environment(invocation.command, draft.attempt.id, tasks)
+        call = partial(_work, task_invocation(invocation, draft.root), os.getcwd(), environment)
+        sized = [replace(each, draft=replace(each.draft, workers=tasks)) for each in verdicts]
+        return run_here(invocation, sized, partial(run_tasks, call, tasks, needs))
+
+    def place(
+        self, work: Sequence[Task], workers: str, useful: Callable[[int], int], root: Store, input: str | None
+    ) -> tuple[int, dict[str, Any]]:
+        """How many tasks to start, and what each needs. `useful` says how many of so many get any work."""
+        on_gpus = [task for task in work if task.platform in VISIBLE_DEVICES and computes_here(task)]
+        kind = "NPU" if work[0].platform == "npu" else "GPU"
         gpus = max((task.devices_needed for task in on_gpus), default=0)
         nodes = {name: node["Resources"] for name, node in self.nodes.items()}
         nodes = {name: has for name, has in nodes.items() if has.get("CPU") and has.get(kind, 0) >= gpus}
@@ -98,26 +112,15 @@ class Cluster:
                 f"No node of this Ray cluster has a CPU and {gpus} {kind}s, as each task needs."
             )
         room = sum(int(has[kind] // gpus if gpus else max(1, has["CPU"] // 4)) for has in nodes.values())
-        workers = room if draft.job.config.workers == "auto" else int(draft.job.config.workers)
-        tasks = tasks_with_work(verdicts, workers) or 1
-        self._require_shared(draft.root, draft.job.data.path, list(nodes))
+        tasks = useful(room if workers == "auto" else int(workers)) or 1
+        self._require_shared(root, input, list(nodes))
         if gpus:  # Their share of any node's cores, or else the most cores with which all tasks fit.
             cpus = max(1, min(int(has["CPU"] * gpus // has[kind]) for has in nodes.values()))
         else:
             counts = [int(has["CPU"]) for has in nodes.values()]
             cpus = max(n for n in range(1, max(counts) + 1) if n == 1 or sum(c // n for c in counts) >= tasks)
         needs = {"num_cpus": cpus} | ({"resources": {kind: gpus}} if kind == "NPU" else {"num_gpus": gpus})
-        environment = self.environment | task_environment(invocation, draft.attempt.id, tasks)
-        arguments = (task_invocation(invocation, draft.root), os.getcwd(), environment)
-
-        def run_tasks(plans: Sequence[Plan], meter: Meter) -> Outcome:
-            import ray
-
-            work = ray.remote(max_calls=1, max_retries=-1, retry_exceptions=[Interrupted], **needs)(_work)
-            return _watch([work.remote(*arguments) for _ in range(tasks)], plans, meter)
-
-        sized = [replace(each, draft=replace(each.draft, workers=tasks)) for each in verdicts]
-        return run_here(invocation, sized, run_tasks)
+        return tasks, needs
 
     def _require_shared(self, root: Store, input: str | None, nodes: Sequence[str]) -> None:
         import ray
@@ -142,6 +145,21 @@ class Cluster:
             if place:
                 setting = f"data.path={place}" if place in paths else f"output.dir={root}"
                 raise _not_shared(self.nodes[node]["NodeManagerHostname"], setting)
+
+
+def run_tasks(
+    call: Callable[[], Outcome], tasks: int, needs: dict[str, Any], plans: Sequence[Plan], meter: Meter
+) -> Outcome:
+    import ray
+
+    task = ray.remote(max_calls=1, max_retries=-1, retry_exceptions=[Interrupted], **needs)(_task)
+    return _watch([task.remote(call) for _ in range(tasks)], plans, meter)
+
+
+def _task(call: Callable[[], Outcome]) -> Outcome:
+    if (outcome := call()).stop_signal:
+        raise Interrupted  # Ray starts it again, unless it was cancelled.
+    return outcome
 
 
 def _not_shared(host: str, setting: str) -> SettingsError:
@@ -169,10 +187,7 @@ def _work(invocation: Invocation, directory: str, environment: dict[str, str]) -
         raise _not_shared(socket.gethostname(), f"output.dir={draft.root}")
     with closing(QuietMeter()) as meter:
         plans, _ = open_plans(invocation, verdicts)
-        outcome = Supervisor(plans, draft.job.config, draft.attempt.id, draft.root, meter).run()
-    if outcome.stop_signal:
-        raise Interrupted  # Ray starts it again, unless it was cancelled.
-    return outcome
+        return Supervisor(plans, draft.job.config, draft.attempt.id, draft.root, meter).run()
 
 
 def _watch(tasks: list[Any], plans: Sequence[Plan], meter: Meter) -> Outcome:

@@ -11,12 +11,13 @@ from contextlib import suppress
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 from jobs import ROOT
 from jobs.cli import program
 from jobs.launchers.cluster import on_platform, task_environment, task_invocation, tasks_with_work
 from jobs.launchers.slurm_site import Site, SlurmError, run_slurm, user_asks_for
-from jobs.plan.config import SlurmSettings
+from jobs.plan.config import Config, SlurmSettings
 from jobs.plan.points import Invocation
 from jobs.plan.prefetch import uses_hub
 from jobs.plan.resume import Verdict
@@ -26,10 +27,22 @@ from jobs.store.directories import log_folder
 from pipelines.engines import computes_here
 from pipelines.engines.pins import unreachable_models
 from pipelines.hardware import built_platform
+from pipelines.settings import Task
 from prompt_utils.errors import SettingsError
 from prompt_utils.redaction import redact, scrub, secrets_in
 
 _WARNING_SECONDS = 60  # Slurm may send the signal up to a minute earlier still.
+
+
+class Array(NamedTuple):
+    """Tasks that all run the same command of `jobs`."""
+
+    command: str
+    arguments: Sequence[str]
+    environment: Mapping[str, str]
+    root: Store  # Which gets their logs.
+    tasks: int
+    gpus: int  # For each.
 
 
 def nodes_platform(settings: SlurmSettings, site: Site) -> str | None:
@@ -40,20 +53,18 @@ def nodes_platform(settings: SlurmSettings, site: Site) -> str | None:
 
 def submit_job(invocation: Invocation, verdicts: Sequence[Verdict], site: Site) -> None:
     config, root = verdicts[0].draft.job.config, verdicts[0].draft.root
-    if config.workers == "auto":
-        raise SettingsError("launcher=slurm needs a number of tasks, as in workers=16.")
-    gpus = _gpus_per_task(verdicts, site)
+    wanted, gpus = task_count(config), gpus_per_task(config.slurm, [each.task for each in verdicts], site)
     unreachable = [name for verdict in verdicts for name in unreachable_models(verdict.task)]
-    if not (tasks := tasks_with_work(verdicts, int(config.workers))):
+    if not (tasks := tasks_with_work(verdicts, wanted)):
         print(f"{root} is finished. Nothing was submitted.")
         return
     # Someone may submit a dry run's script, and `jobs.status` must then not advise another dry run.
     real = [override for override in invocation.overrides if not override.lstrip("+").startswith("dry_run=")]
     invocation = replace(invocation, overrides=real)
-    options = {"gres": f"gpu:{gpus}"} if gpus and not user_asks_for("gpus", config.slurm) else {}
-    share = site.fair_share(gpus, config.slurm)
-    script = batch_script(config.slurm, options | share, invocation, root, tasks)
+    environment = task_environment(invocation.command, unique_name(), tasks)
+    array = Array("generate", task_invocation(invocation, root).arguments, environment, root, tasks, gpus)
     if config.dry_run:
+        script = batch_script(config.slurm, array, site.fair_share(gpus, config.slurm))
         print(f"\nThe script, for an array of {tasks} and one last task that waits for it:")
         print(redact(scrub(script, secrets_in([asdict(each.draft.job.config) for each in verdicts]))))
         return
@@ -61,24 +72,36 @@ def submit_job(invocation: Invocation, verdicts: Sequence[Verdict], site: Site) 
         _download(
             on_platform(task_invocation(invocation, root), verdicts[0].task.platform), bool(unreachable)
         )
-    queue = partial(submit, workers=tasks, limit=site.array_limit, throttle=config.slurm.throttle)
+    cancel = submit_array(config.slurm, array, site)
+    print(f"Watch it:  {program('status')} {shlex.quote(str(root))}")
+    print(f"Cancel it: {cancel}")
+
+
+def task_count(config: Config) -> int:
+    if config.workers == "auto":
+        raise SettingsError("launcher=slurm needs a number of tasks, as in workers=16.")
+    return int(config.workers)
+
+
+def submit_array(settings: SlurmSettings, array: Array, site: Site) -> str:
+    """Returns the command that cancels it."""
+    share, logs = site.fair_share(array.gpus, settings), log_folder(array.root)
+    queue = partial(submit, workers=array.tasks, limit=site.array_limit, throttle=settings.throttle)
     try:
-        *arrays, last = queue(script, log_folder(root))
+        *arrays, last = queue(batch_script(settings, array, share), logs)
         if asked := " ".join(f"--{name}={value}" for name, value in share.items()):
             print(f"Each task asks for its GPUs' share of a node: {asked}. See slurm.cpus and slurm.memory.")
     except SlurmError as refusal:
         if not share:
             raise
         # Some sites hand out cores and memory by rules of their own, and refuse a job that asks.
-        *arrays, last = queue(batch_script(config.slurm, options, invocation, root, tasks), log_folder(root))
+        *arrays, last = queue(batch_script(settings, array, {}), logs)
         print(f"warning: the site's own cores and memory apply, since {refusal}", file=sys.stderr)
-    print(f"Submitted job {', '.join(arrays)} ({tasks} tasks), and job {last} to finish after it.")
-    print(f"Watch it:  {program('status')} {shlex.quote(str(root))}")
-    print(f"Cancel it: scancel {last} {' '.join(arrays)}")
+    print(f"Submitted job {', '.join(arrays)} ({array.tasks} tasks), and job {last} to finish after it.")
+    return f"scancel {last} {' '.join(arrays)}"
 
 
-def _gpus_per_task(verdicts: Sequence[Verdict], site: Site) -> int:
-    settings, tasks = verdicts[0].draft.job.config.slurm, [verdict.task for verdict in verdicts]
+def gpus_per_task(settings: SlurmSettings, tasks: Sequence[Task], site: Site) -> int:
     on_gpus = [task for task in tasks if task.platform != "cpu" and computes_here(task) and site.has_gpus]
     needed = max((task.devices_needed for task in on_gpus), default=0)
     # A deploy file places the stages itself, and a flag may ask for the GPUs in another way.
@@ -116,13 +139,11 @@ def _command(name: str, arguments: Sequence[str]) -> str:
     return " ".join(map(_quote, [*python, "-m", f"jobs.{name}", *arguments]))
 
 
-def batch_script(
-    settings: SlurmSettings, resources: Mapping[str, str], invocation: Invocation, root: Store, tasks: int
-) -> str:
+def batch_script(settings: SlurmSettings, array: Array, share: Mapping[str, str]) -> str:
     """The script of every task. Arguments given to it are further overrides."""
-    if "\\" in str(root):
+    if "\\" in str(array.root):
         raise SettingsError(
-            f"Slurm cannot write logs under {root}. Choose an output.dir without a backslash."
+            f"Slurm cannot write logs under {array.root}. Choose an output.dir without a backslash."
         )
     options = {
         "job-name": "genbatch",
@@ -130,7 +151,8 @@ def batch_script(
         "account": settings.account,
         "cpus-per-task": settings.cpus,
         "mem": settings.memory,
-        **resources,
+        "gres": f"gpu:{array.gpus}" if array.gpus and not user_asks_for("gpus", settings) else None,
+        **share,
         "time": settings.time,
         "signal": f"B:USR1@{_WARNING_SECONDS}",
         "open-mode": "append",
@@ -139,8 +161,7 @@ def batch_script(
     flags += ["--requeue", *(settings.flags or ())]
     if bad := [flag for flag in flags if not flag.isprintable() or not flag.startswith("-")]:
         raise SettingsError(f"{bad[0]!r} is not an sbatch option. Write one line, such as --qos=high.")
-    command = _command("generate", [*task_invocation(invocation, root).arguments, "slurm.requeue=true"])
-    environment = task_environment(invocation, unique_name(), tasks)
+    command = _command(array.command, [*array.arguments, "slurm.requeue=true"])
     return "\n".join(
         [
             "#!/bin/bash",
@@ -150,7 +171,7 @@ def batch_script(
             # That was for the download. A compute node may have no way out.
             *["unset HF_HUB_OFFLINE"] * (os.getenv("HF_HUB_OFFLINE") == "0"),
             *(settings.setup or ()),
-            f"export {' '.join(f'{name}={_quote(value)}' for name, value in environment.items())}",
+            f"export {' '.join(f'{name}={_quote(value)}' for name, value in array.environment.items())}",
             f'exec {command} "$@"\n',  # Signals reach Python only through exec.
         ]
     )

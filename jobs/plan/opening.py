@@ -130,9 +130,9 @@ def _new_manifest(verdict: Verdict, invocation: Invocation, reused: Run | None) 
         require_installed(str(stage.engine))
     has_relatives = invocation.sweep and (hub_stages(task) or hub_loras(task))
     relatives = ([reused] if reused else []) + (runs_under(draft.root) if has_relatives else [])
-    _pin_models(task, draft.asked, relatives)
+    pin_models(task, draft.asked, relatives)
     settings = result_settings(draft.job, task)
-    if pins := _lora_pins(task, relatives):
+    if pins := lora_pins(task, relatives):
         settings[LORA_PINS] = pins
     code = code_of(task)
     return Manifest(
@@ -149,7 +149,7 @@ def _new_manifest(verdict: Verdict, invocation: Invocation, reused: Run | None) 
     )
 
 
-def _pin_models(task: Task, asked: dict[str, Any], relatives: list[Run]) -> None:
+def pin_models(task: Task, asked: dict[str, Any], relatives: list[Run]) -> None:
     """Each hub model at one commit: that of the sweep's other points, or that fetched for a cluster task."""
     for name, stage in task.stages.items():
         if served_model := engine_kind(str(stage.engine)).served_model:
@@ -174,7 +174,7 @@ def _pin_models(task: Task, asked: dict[str, Any], relatives: list[Run]) -> None
         stage.revision = next(filter(None, pins), fetched) or hub_commit(name, stage)
 
 
-def _lora_pins(task: Task, relatives: list[Run]) -> dict[str, str]:
+def lora_pins(task: Task, relatives: list[Run]) -> dict[str, str]:
     """The same for each hub LoRA, at any scale."""
     known = {source: fetched_lora(source) for source in hub_loras(task) if is_cluster_task()}
     for run in reversed(relatives):

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from jobs.plan.ordering import natural_order
 from jobs.store.base import ObjectChanged, Stat, Store
 from jobs.store.catalog import Catalog, PartSummary
 from jobs.store.chunks import Chunk, Grid
@@ -105,11 +106,8 @@ class Run:
 
     @property
     def scores(self) -> Store:
+        """A run for each scorer's results, and their labels."""
         return self.extras / "scores"
-
-    @property
-    def judges(self) -> Store:
-        return self.extras / "judges"
 
     @property
     def leases(self) -> Leases:
@@ -209,9 +207,7 @@ class Run:
             )
             if len(chunks) > 1 and len(some) > 1:
                 batches = best_records(list(batches), schema_of(needed)).to_batches()
-            for batch in batches:
-                step = 1 + _BATCH_BYTES * len(batch) // (batch.nbytes + 1)
-                yield from (batch.select(columns).slice(at, step) for at in range(0, len(batch), step))
+            yield from _in_slices(batches, columns)
 
     def block_table(self, block: int, columns: Sequence[str]) -> pa.Table:
         """All of `block_batches` at once, which with images can be many gigabytes."""
@@ -220,6 +216,10 @@ class Run:
     def chunk_table(self, chunk: Chunk, columns: Sequence[str], *, logged: bool = True) -> pa.Table:
         needed = _with_key_columns(columns)
         return pa.Table.from_batches(self._batches(chunk, needed, logged), schema_of(needed)).select(columns)
+
+    def chunk_batches(self, chunk: Chunk, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
+        """As `block_batches`, for one chunk."""
+        return _in_slices(self._batches(chunk, _with_key_columns(columns)), columns)
 
     def parts_stamp(self) -> str:
         return fingerprint_of({name: stat.version for name, stat in self.directory.stats(DATA).items()})
@@ -237,11 +237,7 @@ class Run:
         while True:
             try:
                 for batch in self._stored(chunk, columns, logged):
-                    wanted = [
-                        k > last and k[0] in chunk.rows and k[1] in chunk.samples for k in keys_of(batch)
-                    ]
-                    if any(wanted):
-                        kept = batch if all(wanted) else batch.filter(wanted)
+                    if len(kept := _wanted(batch, chunk, last)):
                         yield kept
                         last = next(keys_of(kept.slice(len(kept) - 1)))
                 return
@@ -305,6 +301,25 @@ class Run:
         """Bring the directory to today's format."""
 
 
+def _wanted(batch: pa.RecordBatch, chunk: Chunk, last: tuple[int, int]) -> pa.RecordBatch:
+    """The chunk's records after the `last` one. They are in order, so the ends mostly tell."""
+    if not len(batch):
+        return batch
+    rows, samples = batch["row"], batch["sample"].to_pylist()
+    ends = rows[0].as_py(), rows[-1].as_py()
+    are_within = all(row in chunk.rows for row in ends) and max(samples) < chunk.samples.stop
+    if are_within and min(samples) >= chunk.samples.start and (ends[0], samples[0]) > last:
+        return batch
+    wanted = [key > last and key[0] in chunk.rows and key[1] in chunk.samples for key in keys_of(batch)]
+    return batch.filter(wanted) if any(wanted) else batch.slice(0, 0)
+
+
+def _in_slices(batches: Iterable[pa.RecordBatch], columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
+    for batch in batches:
+        step = 1 + _BATCH_BYTES * len(batch) // (batch.nbytes + 1)
+        yield from (batch.select(columns).slice(at, step) for at in range(0, len(batch), step))
+
+
 def _with_key_columns(columns: Sequence[str]) -> list[str]:
     """With those that choose each sample's best record, in the schema's order."""
     return [name for name in SCHEMA.names if name in {*columns, "row", "sample", "error"}]
@@ -328,7 +343,7 @@ def _parse(directory: Store, data: bytes) -> Run:
 
 def runs_under(directory: Store) -> list[Run]:
     """The points of a sweep, by name."""
-    folders = [directory / name for name in directory.names()]
+    folders = [directory / name for name in sorted(directory.names(), key=natural_order)]
     return list(filter(None, directory.map(Run.find, folders)))
 
 

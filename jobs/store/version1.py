@@ -1,7 +1,8 @@
 """All that is known of format version 1: reading such a run, and upgrading it so that it can go on.
 
 A chunk was a block of rows with all their samples. Unpublished records lay in append-only journals
-under `.work/claims/CHUNK/HOLDER/`, and records did not say what they were made from.
+under `.work/claims/CHUNK/HOLDER/`, and records did not say what they were made from. Scores were
+pages of JSON, which an upgrade copies as they are.
 """
 
 import json
@@ -249,8 +250,7 @@ class Version1Run(Run):
         whole = replace(self.manifest, rows=self.manifest.input_rows, samples=_MOST_SAMPLES)
         for chunk in tqdm(list(replace(self, manifest=whole).grid), "Upgrading", unit=" files", disable=None):
             self._upgrade_chunk(new, chunk, input)
-        for folder in ("scores", "judges"):
-            _copy_tree(self.extras / folder, new.extras / folder)
+        _copy_tree(self.scores, new.scores)
         self.directory.replace(FILE_NAME, new.manifest.encode(), seen)
         for folder in ("claims", "workers", "scores", "judges"):
             self.extras.delete_tree(folder)
@@ -270,6 +270,14 @@ class Version1Run(Run):
         else:
             header = Header("release", "", "", 0, len(batch), Tally.of(batch))
             new.log(chunk.name).create(0, Entry(header, batch))
+
+
+def score_page(folder: Store, block: int) -> list[tuple[tuple[int, int], str, float | None, str | None]]:
+    """The scores that version 1 kept for a block: each key, its sample's digest, and a score or an error."""
+    with suppress(ValueError):  # There is none, or it is damaged.
+        marks = json.loads(folder.get(f"{block:06d}.json") or b"")["marks"]
+        return [((row, sample), digest, score, error) for row, sample, digest, score, error in marks]
+    return []
 
 
 def _copy_tree(source: Store, target: Store) -> None:

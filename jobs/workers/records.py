@@ -105,8 +105,10 @@ class RecordMaker:
         return scrub(redact_urls(message), self.secrets)
 
     def _error(self, error: str, place: str) -> str:
-        error = f"{error} ({place})" if ":" in error else f"{error}: {place}"
-        # It may quote a name that is not UTF-8.
+        return self.storable(f"{error} ({place})" if ":" in error else f"{error}: {place}")
+
+    def storable(self, error: str) -> str:
+        """It may quote a secret, or a name that is not UTF-8."""
         return self.without_secrets(error).encode(errors="replace").decode()
 
 

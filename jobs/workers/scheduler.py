@@ -2,10 +2,9 @@
 
 import random
 import time
-from collections.abc import Iterator
-from typing import Literal, NamedTuple
+from collections.abc import Iterator, Mapping
+from typing import Literal, NamedTuple, Protocol
 
-from jobs.reader.layout import Layout
 from jobs.store import Run
 from jobs.store.catalog import PartSummary
 from jobs.store.chunks import Chunk
@@ -16,6 +15,11 @@ from jobs.store.progress import list_parts, published_tally
 _MISSES_BEFORE_LISTING = 8
 
 
+class Stamped(Protocol):
+    def stamp(self, rows: range) -> str:
+        """Stays the same for as long as these rows of the input do."""
+
+
 class Unfinished(NamedTuple):
     chunk: Chunk
     is_damaged: bool  # By the catalog. Its file's footer may not show it.
@@ -24,8 +28,17 @@ class Unfinished(NamedTuple):
 class Scheduler:
     """One worker's view of one run. Workers have no ranks: each takes whatever is free."""
 
-    def __init__(self, run: Run, layout: Layout, worker: WorkerId, attempt: str) -> None:
-        self._run, self._layout, self._worker, self._attempt = run, layout, worker, attempt
+    def __init__(
+        self,
+        run: Run,
+        input: Stamped,
+        worker: WorkerId,
+        attempt: str,
+        wanted: Mapping[str, int] | None = None,
+    ) -> None:
+        """With `wanted`, only those chunks are worked on, and each is full with that many records."""
+        self._run, self._input, self._worker, self._attempt = run, input, worker, attempt
+        self._wanted = wanted
         self._retried: set[str] = set()  # Each chunk's failed samples get one more try from this worker.
         self._finished: set[str] = set()  # Whatever the catalog or a leftover log may say.
         self._seen: dict[str, str] = {}  # The version at which each peer's lease was first seen.
@@ -44,6 +57,7 @@ class Scheduler:
         return [
             Unfinished(chunk, bool(summary and summary.is_damaged))
             for chunk in self._run.grid
+            if self._wanted is None or chunk.name in self._wanted
             for summary in [summaries.get(chunk.name)]
             if self._needs_work(chunk, summary, retry) or chunk.name in logged
             if chunk.name not in self._finished or (retry and chunk.name not in self._retried)
@@ -52,7 +66,8 @@ class Scheduler:
     def _needs_work(self, chunk: Chunk, summary: PartSummary | None, retry: bool) -> bool:
         tally = published_tally(self._run, chunk, summary)
         may_retry = retry and chunk.name not in self._retried
-        return tally.records < chunk.size or (may_retry and tally.failed_in not in (None, [self._attempt]))
+        size = chunk.size if self._wanted is None else self._wanted[chunk.name]
+        return tally.records < size or (may_retry and tally.failed_in not in (None, [self._attempt]))
 
     def claims(self, *, retry: bool) -> Iterator[Claim]:
         """Claim the next chunk each time one is asked for, until none is free."""
@@ -84,7 +99,7 @@ class Scheduler:
                 self.note_finished(chunk, retry)
                 return None
         return Claim.take(
-            run, chunk, self._worker, self._layout.stamp(chunk.rows), summary.log_end if summary else 0
+            run, chunk, self._worker, self._input.stamp(chunk.rows), summary.log_end if summary else 0
         )
 
     def await_others(self, backlog: list[Chunk], *, until_renewed: bool) -> Literal["look again", "renewed"]:

@@ -18,6 +18,7 @@ from jobs.workers.messages import STOP_SIGNALS, Activity, Failure, HandedOver, S
 from jobs.workers.meter import Meter
 from jobs.workers.placement import cluster_tasks, place_workers
 from jobs.workers.process import WorkerProcess
+from jobs.workers.scoring import ScoringPlan
 from pipelines.engines.downloads import note_loaded
 
 _START_SECONDS = 120.0  # For Python to start, however short `hang_seconds` is.
@@ -53,7 +54,8 @@ class Supervisor:
         config = self._config
         placements = place_workers(config.workers, [plan.task for plan in self._plans])
         plans, peers = in_loading_order(self._plans), len(placements) * cluster_tasks()
-        offline = hub_environment(plans)
+        # A scorer may open the inputs of other runs, which may be on the hub.
+        offline = {} if isinstance(plans[0], ScoringPlan) else hub_environment(plans)
         with catching_signals(self._outcome):
             try:
                 for placement in placements:

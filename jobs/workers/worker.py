@@ -30,6 +30,7 @@ from jobs.workers.messages import (
 )
 from jobs.workers.records import RecordMaker
 from jobs.workers.scheduler import Scheduler
+from jobs.workers.scoring import ScoreRecordMaker, ScoringPass, ScoringPlan
 from jobs.workers.writer import Writer
 from pipelines.contract import EngineUnavailable
 from pipelines.topology import Engines
@@ -105,7 +106,10 @@ class Worker:
 
     def _fill(self, plan: Plan, wait: Wait) -> bool:
         """Returns whether other workers hold the rest of the run."""
-        scheduler = Scheduler(plan.run, plan.input.layout, self._config.worker, self._config.attempt)
+        input, wanted = (
+            (plan.input, plan.wanted) if isinstance(plan, ScoringPlan) else (plan.input.layout, None)
+        )
+        scheduler = Scheduler(plan.run, input, self._config.worker, self._config.attempt, wanted)
         while True:
             # Failed rows come last: should one kill the engine again, all else is done by then.
             self._make_pass(plan, scheduler, retry=False)
@@ -121,14 +125,16 @@ class Worker:
 
     def _make_pass(self, plan: Plan, scheduler: Scheduler, *, retry: bool) -> None:
         image_format = plan.run.manifest.settings.get("output.image_format")
+        is_scoring = isinstance(plan, ScoringPlan)
+        new_pass, new_records = (ScoringPass, ScoreRecordMaker) if is_scoring else (Pass, RecordMaker)
         self._writer = writer = Writer(
             plan,
-            RecordMaker(image_format, self._config.attempt, plan.code_hash, self._secrets),
+            new_records(image_format, self._config.attempt, plan.code_hash, self._secrets),
             on_saved=lambda done, failed: self._report(Saved(plan.run.directory, done, failed)),
             on_published=lambda chunk: scheduler.note_finished(chunk, retry),
         )
         try:
-            Pass(plan, self._config, self._engines, scheduler, writer, self._report, retry=retry).run()
+            new_pass(plan, self._config, self._engines, scheduler, writer, self._report, retry=retry).run()
         except EngineLost:
             writer.close(release=False)
             raise

@@ -5,6 +5,7 @@ import pkgutil
 from importlib.util import find_spec
 
 from pipelines.contract import CONDITIONS, RICH_INPUTS, Engine, EngineKind
+from pipelines.scorers import SCORER_KINDS
 from pipelines.settings import Task
 from prompt_utils.errors import SettingsError
 
@@ -19,6 +20,8 @@ def is_users_class(name: str) -> bool:
 
 
 def engine_kind(name: str) -> EngineKind:
+    if name in SCORER_KINDS:
+        return SCORER_KINDS[name]
     if not is_users_class(name):
         kind: EngineKind = importlib.import_module(f"{__name__}.{name}").KIND
         return kind

@@ -1,8 +1,10 @@
+import json
 import shutil
 
 import pytest
 
-from tests.evaluation.support import DRAW, WRITE, make_run
+from jobs import score
+from tests.evaluation.support import DRAW, WRITE, make_run, run_main
 
 OBJECTS = [{"class": "kite", "count": 1}]
 PLACED = [*OBJECTS, {"class": "cup", "count": 1, "position": ["left of", 0]}]
@@ -60,3 +62,17 @@ def _copy_of(name):
 
 
 drawn, rough, swept, answered = map(_copy_of, ("drawn", "rough", "swept", "answered"))
+
+
+@pytest.fixture
+def scored(capsys):
+    """Runs `jobs.score`, and gives its lines."""
+
+    def run(directory, scorer, *options):
+        capsys.readouterr()
+        code = run_main(score, directory, *["--scorer", scorer] * bool(scorer), "--json", *options)
+        lines = json.loads(capsys.readouterr().out)["scores"]
+        assert code == 3 * any(line["failed"] + line["missing"] + line["unscored"] for line in lines)
+        return lines
+
+    return run

@@ -91,3 +91,7 @@ def red(row):
 def green(row):
     """The engine paints the guidance there."""
     return row["image"].getpixel((0, 0))[1]
+
+
+def counts(line):
+    return line["scored"], line["failed"], line["missing"], line["unscored"]

@@ -1,3 +1,4 @@
+import csv
 import json
 import shutil
 import statistics
@@ -11,13 +12,14 @@ import pytest
 import genbatch
 from jobs import score
 from jobs.evaluation.points import find_points
-from jobs.evaluation.scoring.intervals import mean_score, student
+from jobs.store.run import Run, runs_under
 from prompt_utils.errors import SettingsError
 from tests.evaluation.conftest import ROUGH_ROWS, ROWS
 from tests.evaluation.support import (
     DRAW,
     JUDGE,
     WRITE,
+    counts,
     green,
     lose_rows_from_4,
     make_run,
@@ -42,20 +44,6 @@ def worth(row):
 
 
 @pytest.fixture
-def scored(capsys):
-    def run(directory, scorer, *options):
-        capsys.readouterr()
-        code = run_main(score, directory, "--scorer", scorer, "--json", *options)
-        lines = json.loads(capsys.readouterr().out)["scores"]
-        assert code == (
-            3 if any(line["failed"] + line["missing"] + line["unscored"] for line in lines) else 0
-        )
-        return lines
-
-    return run
-
-
-@pytest.fixture
 def counting(tmp_path, monkeypatch, scored):
     """Scores with a user's module, imported afresh as a new process would, and says which samples it saw."""
     (tmp_path / "mine.py").write_text(COUNTING)
@@ -74,33 +62,12 @@ def counting(tmp_path, monkeypatch, scored):
     return run
 
 
-def counts(line):
-    return line["scored"], line["failed"], line["missing"], line["unscored"]
-
-
-def test_intervals_match_the_textbook():
-    assert student([1, 2, 3, 4, 5, 6]) == pytest.approx((3.5, 1.5367, 5.4633), abs=1e-3)
-    assert student([1, 2]) == pytest.approx((1.5, -4.8531, 7.8531), abs=1e-3)
-    assert mean_score([1] * 8 + [0] * 2) == pytest.approx((0.8, 0.4902, 0.9433), abs=1e-3)
-    assert mean_score([1] * 10) == pytest.approx((1, 0.7225, 1), abs=1e-3)
-    assert mean_score([0.5]) == (0.5, None, None) and mean_score([]) == (None, None, None)
-
-
 def test_intervals_are_over_prompts_and_not_samples(drawn):
     run = genbatch.open_run(drawn)
     (line,) = run.score(lambda row: 100 + red(row)).to_dict("records")
     means = [statistics.fmean(100 + red(row) for row in run if row["row"] == index) for index in range(6)]
     assert (line["prompts"], line["scored"]) == (6, 24)
     assert line["high"] - line["mean"] == pytest.approx(2.5706 * statistics.stdev(means) / 6**0.5, rel=1e-3)
-
-
-def test_a_sweep_is_shown_by_point_and_by_column_in_numeric_order(swept, capsys):
-    assert run_main(score, swept, "--scorer", "tests.evaluation.support.green", "--by", "tag") == 0
-    lines = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
-    assert lines[2].startswith("dit.guidance dit.steps mean 95% interval against the best prompts scored")
-    assert lines[3] == "2 4 2.000 [2.000, 2.000] -8.000 [-8.000, -8.000] 6 12 0 0 0"
-    assert lines[5] == "10 4 10.000 [10.000, 10.000] best 6 12 0 0 0"
-    assert lines[-1].startswith("two 10 8 10.000") and lines[-1].endswith("4 8 0 0 0")
 
 
 def test_runs_that_differ_in_nothing_are_told_apart_by_name(drawn, tmp_path):
@@ -153,8 +120,14 @@ def test_a_spreadsheets_lists_are_references_and_blanks_and_objects_are_not(tmp_
         (["exact"], "with --reference. Its columns are: 'prompt', 'answer', 'other'"),
         (["exact", "--reference", "anser"], "'anser', which no row"),
         (["cer", "--reference", "answer", "--by", "tag"], "--by names 'tag'"),
-        (["cer", "--reference", "answer", "workers=2"], "only to the judge"),
-        (["clip"], "Choose from: vqa, exact, cer"),
+        (["cer", "--reference", "answer", "ar.model=x"], "ar.model does not apply to cer"),
+        (["cer", "--reference", "answer", "workers=0"], "workers=0 is not valid"),
+        (["cer", "--against", "x"], "--against applies only to fd, similarity"),
+        (["cer", "--from", "x"], "either a scorer"),
+        (["judge"], "needs a chat model"),
+        (["judge", *JUDGE, "data.template=Is {prompt} good?"], "would not see the reply"),
+        (["judge", *JUDGE, "data.template={run.text} {anser}"], "'anser', which no row"),
+        (["fid"], "Choose from: clip, fd, similarity"),
         (["json.nothing"], "cannot be imported"),
         (["math.pi"], "not a function"),
         (["vqa"], "drew none"),
@@ -226,19 +199,6 @@ def test_scores_stored_by_the_first_release_still_belong_to_their_samples(tmp_pa
     assert [row["scores"]["old"] for row in genbatch.open_run(run)] == [0.5, None, None, 2.0, 3.0, None]
 
 
-def test_points_are_paired_on_the_prompts_that_both_have_scored(swept):
-    def worth(row):
-        if (green(row), row["row"]) in ((10, 0), (2, 3)):
-            raise ValueError("no good")
-        return green(row) * row["row"]
-
-    with pytest.warns(match="no good"):
-        line = genbatch.open_sweep(swept).score(worth).iloc[0]
-    assert (line["gap_mean"], line["gap_low"], line["gap_high"]) == student(
-        [-8 * row for row in (1, 2, 4, 5)]
-    )
-
-
 def test_scoring_keeps_only_a_few_numbers_for_each_row(tmp_path, scored):
     rows = [{"prompt": f"say {number}", "answer": number} for number in range(8000)]
     run = make_run(tmp_path / "run", rows, *WRITE)
@@ -255,43 +215,50 @@ def test_scoring_keeps_only_a_few_numbers_for_each_row(tmp_path, scored):
     assert any(peak() < 150 * len(rows) for _ in range(3))
 
 
-def test_vqa_loads_its_judge_once_a_sweep_and_anew_for_another_judge(swept, scored, tmp_path, monkeypatch):
-    monkeypatch.setenv("ENGINE_TRACE", str(trace := tmp_path / "trace"))
-    *finished, unfinished = (point.run for point in find_points([swept]))
-    lose_rows_from_4(unfinished.directory)
-    point = genbatch.open_run(finished[0].directory)
+def test_a_function_may_give_several_numbers_and_leave_some_out(drawn):
+    def colours(row):
+        return {"score": red(row), "green": green(row), "late": row["row"] if row["row"] >= 4 else None}
 
-    assert [counts(line) for line in scored(swept, "vqa", *JUDGE)] == [(12, 0, 0, 0)] * 3 + [(0, 0, 4, 8)]
-    assert [row["scores"]["vqa"] for row in point] == [red(row) / 255 for row in point]
-    scored(point.directory.rename(tmp_path / "moved, 'far'"), "vqa", *JUDGE)
-    assert trace.read_text().count('"load"') == 1
+    run = genbatch.open_run(drawn)
+    with pytest.warns(match="16 samples have no score: no late"):
+        table = run.score(colours).set_index("metric")
+    assert table["scored"].to_dict() == {"colours.green": 24, "colours.late": 8, "colours": 24}
+    assert table["mean"]["colours.late"] == 4.5
+    assert all(row["scores"]["colours"] == red(row) for row in run)
 
-    point = genbatch.open_run(finished[1].directory)
-    scored(point.directory, "vqa", *JUDGE, "++ar.model=contrary")
-    assert [row["scores"]["vqa"] for row in point] == [1 - red(row) / 255 for row in point]
-
-
-def test_vqa_judges_again_an_image_that_was_replaced(swept, scored):
-    first, second = (point.run for point in find_points([swept])[:2])
-    scored(first.directory, "vqa", *JUDGE)
-    (answers,) = first.judges.local_path.glob("*/run.json")
-    answers.with_name("witness").touch()
-    redraw_rows_from_4(first, like=second)
-    assert counts(scored(first.directory, "vqa", *JUDGE)[0]) == (12, 0, 0, 0)
-    assert not answers.with_name("witness").exists()
+    run.score(red, name="colours")
+    assert list(next(iter(run))["scores"]) == ["colours"]
+    assert len(runs_under(Run.open(drawn).scores)) == 1
+    with pytest.raises(SettingsError, match="only in this process's memory"):
+        run.score(red, "workers=2")
 
 
-def test_a_judge_that_cannot_load_is_an_error_and_no_score(rough, capsys):
-    assert run_main(score, rough, "--scorer", "vqa", *JUDGE, "++ar.model=unloadable") == 1
-    assert "these weights are damaged" in capsys.readouterr().err
-    with pytest.raises(SettingsError, match=r"vqa sets output\.dir itself"):
-        run_main(score, rough, "--scorer", "vqa", "output.dir=elsewhere")
+def test_workers_score_several_runs_into_one_csv(swept, rough, scored, tmp_path):
+    lose_rows_from_4(rough)
+    point = swept / "dit.guidance=10,dit.steps=4"
+    arguments = ["workers=2", "--mean-over", "tag", "--csv", tmp_path / "table.csv"]
+    lines = scored(rough, "tests.evaluation.support.red", point, *arguments)
+    assert sorted(counts(line) for line in lines if line["column"] is None) == [(6, 2, 4, 0), (12, 0, 0, 0)]
+    rows = list(genbatch.open_run(point))
+    assert all(row["scores"]["tests.evaluation.support.red"] == red(row) for row in rows)
+    by_tag = [statistics.fmean(red(row) for row in rows if row["tag"] == tag) for tag in ("one", "two")]
+    with (tmp_path / "table.csv").open() as file:
+        table = list(csv.DictReader(file))
+    (whole,) = [line for line in table if line["scored"] == "12"]
+    assert len(table) == len(lines) and float(whole["mean"]) == pytest.approx(statistics.fmean(by_tag))
 
 
-@pytest.mark.slow
-def test_vqa_follows_a_repaired_and_grown_run(rough, scored, monkeypatch):
-    assert counts(scored(rough, "vqa", *JUDGE)[0]) == (10, 2, 0, 0)
-    monkeypatch.setenv("ENGINE_MENDED", "1")
-    make_run(rough, ROUGH_ROWS, *DRAW, "samples=3", "output.image_format=jpeg")
-    assert counts(scored(rough, "vqa", *JUDGE)[0]) == (18, 0, 0, 0)
-    assert all(row["scores"]["vqa"] == red(row) / 255 for row in genbatch.open_run(rough))
+def test_a_damaged_file_of_scores_is_scored_again(drawn, counting):
+    counting(drawn)
+    (scores,) = runs_under(Run.open(drawn).scores)
+    scores.directory.put(scores.part_key(scores.grid.chunk_of(5, 0).name), b"PAR1 and no more")
+    line, calls = counting(drawn)
+    assert counts(line) == (24, 0, 0, 0) and calls == ["5.0", "5.1", "5.2", "5.3"]
+
+
+def test_a_version_1_run_is_scored_beside_its_old_scores(tmp_path):
+    stored = Path(__file__).parents[1] / "data/runs/v1-sweep/dit.guidance=2"
+    run = genbatch.open_run(shutil.copytree(stored, tmp_path / "run"))
+    run.score(red)
+    pairs = [(row["scores"]["red"], row["scores"]["scorers.red"]) for row in run if not row["error"]]
+    assert len(pairs) == 4 and all(new == old is not None for new, old in pairs)

@@ -1,61 +1,60 @@
 """A user's own function as a scorer, known by the code that it is made of."""
 
-import math
-import os
-import pkgutil
 import sys
-from collections.abc import Callable
-from typing import Any
+from functools import partial
 
 import psutil
 
 from jobs.evaluation.inputs import Inputs
 from jobs.evaluation.records import ROW_COLUMNS, Record, as_row
-from jobs.evaluation.scoring.scorer import Metric, Scorer
+from jobs.evaluation.scoring.scorer import Ask, Asked, Scorer
 from jobs.plan.own_code import own_code
 from jobs.reader.digest import digest_files
 from jobs.store import Run
 from jobs.store.base import unique_name
-from jobs.store.manifest import fingerprint_of
-from prompt_utils.errors import RowError, SettingsError
+from pipelines.contract import Key
+from pipelines.scorers import ScoreRequest
+from pipelines.scorers.function import FunctionScorer, ScoreFunction, import_function
 
-ScoreFunction = Callable[[dict[str, Any]], Any]
 
-
-def function_scorers(function: str | ScoreFunction, runs: list[Run]) -> list[Scorer]:
+def function_scorer(function: str | ScoreFunction) -> Scorer:
     if isinstance(function, str):
-        function, metric = _import(function)
+        name, (files, is_reusable) = function, _code_of(function)
     else:
-        # It may read any variable of a notebook, so its earlier scores are never reused.
-        name = getattr(function, "__name__", type(function).__name__).strip("<>")
-        metric = Metric(name, f"the function {name}", unique_name())
-    return [Scorer(metric, _on_records(function, Inputs(run)), ROW_COLUMNS) for run in runs]
+        # It may read any variable of a notebook.
+        name, files, is_reusable = (
+            getattr(function, "__name__", type(function).__name__).strip("<>"),
+            {},
+            False,
+        )
+    return Scorer(
+        name=name,
+        description=f"the function {name}",
+        settings={"name": name, "code": sorted(files.values()) if is_reusable else unique_name()},
+        load=partial(FunctionScorer, function),
+        asker=_asker,
+        columns=ROW_COLUMNS,
+        engine=function if isinstance(function, str) else "modelless",
+        numbers=None,
+        files=files,
+        is_reusable=is_reusable,
+    )
 
 
-def _on_records(function: ScoreFunction, inputs: Inputs) -> Callable[[Record], float]:
-    def score(record: Record) -> float:
-        value = function(as_row(record, inputs))
-        if not hasattr(value, "__float__") or not math.isfinite(value):
-            raise RowError(f"not a number: the function returned {value!r:.80}")
-        return float(value)
+def _asker(run: Run) -> Ask:
+    inputs = Inputs(run)
 
-    return score
+    def ask(key: Key, record: Record) -> Asked:
+        return ScoreRequest(key, 0, "", row=partial(as_row, record, inputs)), ()
+
+    return ask
 
 
-def _import(name: str) -> tuple[ScoreFunction, Metric]:
-    if os.getcwd() not in sys.path:
-        sys.path.append(os.getcwd())  # `python -m` does this, but the `genbatch` command does not.
+def _code_of(name: str) -> tuple[dict[str, str], bool]:
+    """The digests of its files, and whether the code in memory is sure to be theirs."""
     module = name.partition(":")[0] if ":" in name else name.rpartition(".")[0]
     was_loaded = module in sys.modules
-    try:
-        function = pkgutil.resolve_name(name if ":" in name else ":".join(name.rsplit(".", 1)))
-    except Exception as error:
-        raise SettingsError(f"--scorer {name} cannot be imported: {type(error).__name__}: {error}") from error
-    if not callable(function):
-        raise SettingsError(f"--scorer {name} is not a function.")
+    import_function(name)
     paths = own_code(module)
-    files = {str(path): digest_files([path]) for path in paths}
-    identity = fingerprint_of([name, sorted(files.values())])
-    if was_loaded and any(path.stat().st_mtime > psutil.Process().create_time() for path in paths):
-        identity = unique_name()  # The code in memory may be older than the code on disk.
-    return function, Metric(name, f"the function {name}", identity, files=files)
+    is_edited = was_loaded and any(path.stat().st_mtime > psutil.Process().create_time() for path in paths)
+    return {str(path): digest_files([path]) for path in paths}, not is_edited

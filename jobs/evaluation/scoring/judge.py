@@ -1,132 +1,162 @@
-"""`vqa`: an img2text job that reads a run as its data and weighs Yes against No."""
+"""`vqa` and `judge`: what a chat model is shown of each sample, and what it is asked."""
 
-import sys
+import json
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
+from functools import partial
 from typing import Any
 
-from jobs.evaluation.inputs import draws
+from jobs.evaluation.inputs import Inputs, draws, takes_images
+from jobs.evaluation.points import as_text
 from jobs.evaluation.records import Record
-from jobs.evaluation.scoring.scorer import Metric, Scorer
-from jobs.evaluation.scoring.stored import holds_replaced_samples
-from jobs.launchers.local import fill
-from jobs.plan.drafts import Draft, draft_all
-from jobs.plan.fingerprint import comparable
-from jobs.plan.opening import open_plan
-from jobs.plan.plan import Plan
-from jobs.plan.points import Invocation
-from jobs.plan.resume import OtherInput, Verdict, examine
-from jobs.store import Manifest, Run, Store, progress_of
-from jobs.store.manifest import fingerprint_of
-from jobs.store.run import runs_under
+from jobs.evaluation.scoring import prompts
+from jobs.evaluation.scoring.columns import require_column
+from jobs.evaluation.scoring.pictures import drawn_picture, edit_notice, prompt_asker, require_pictures
+from jobs.evaluation.scoring.prompts import Filler, Wording
+from jobs.evaluation.scoring.scorer import Ask, Asked, ScoreOptions, Scorer
+from jobs.evaluation.scoring.settings import WORDING, chat_job, quoted, typed_keys
+from jobs.reader.cells import cell, is_blank, list_in
+from jobs.reader.hashing import COMPARED_COLUMNS
+from jobs.reader.settings import DataSettings
+from jobs.store import Run
+from pipelines.contract import Key
+from pipelines.scorers import MAIN, Question, ScoreRequest
+from pipelines.scorers.judge import Judge, Vqa, object_schema
+from pipelines.scorers.text import as_answer
 from prompt_utils.errors import RowError, SettingsError
 
-DEFAULT_JUDGE = "HuggingFaceTB/SmolVLM-256M-Instruct"
+DEFAULT_VQA_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 QUESTION = 'Does this image show "{prompt}"? Answer Yes or No.'
-_FIXED_KEYS = ("modality", "samples", "data.path", "data.limit", "output.dir", "launcher", "dry_run")
+
+_REPLY = "A model was asked:\n{prompt}\n\nIt replied:\n{run.text}\n\n"
+# By modality: what the judge is looking at, and what it rates by default.
+_BRIEFS = {
+    "text2img": ("", 'Rate how well this image shows "{prompt}"'),
+    "img2img": (
+        "The last image is an edit of what comes before it. ",
+        'Rate how well it carries out "{prompt}" and leaves the rest as it was',
+    ),
+    "img2text": (_REPLY, "Rate how correct and helpful the reply is"),
+    "text2text": (_REPLY, "Rate how correct and helpful the reply is"),
+}
+_RATE = ', from 0 to 10. Answer in JSON, as {{"score": NUMBER}}.'
+_ANSWER = '{question}\nAnswer in JSON, as {{"answer": CHOICE}}. The choices are: {choices}.'
+_RATING_SCHEMA = object_schema(MAIN, {"type": "integer", "enum": list(range(11))})
 
 
-class JudgeError(RuntimeError):
-    """The judge's job died, and the message says where its log is."""
-
-
-def vqa_scorers(
-    runs: Sequence[Run], overrides: Sequence[str], config_dirs: Sequence[Path], *, again: bool
-) -> list[Scorer | None]:
-    """Judge the finished runs with one load of the model. An unfinished run gets None."""
-    for run in runs:
-        if not draws(run):
-            raise SettingsError(f"vqa scores images, and {run.directory.name} drew none.")
-    finished = [run for run in runs if not progress_of(run).missing]
-    if not finished:
-        raise SettingsError(f"vqa needs a finished run. Finish it first:\n  {runs[0].manifest.command}")
-    drafts = {run.directory: _draft(run, overrides, config_dirs, again=again) for run in finished}
-    plans = _open_plans(drafts)
-    _generate(list(plans.values()), drafts[finished[0].directory][0])
-    return [_scorer(plans[run.directory].run) if run.directory in plans else None for run in runs]
-
-
-def _draft(
-    run: Run, overrides: Sequence[str], config_dirs: Sequence[Path], *, again: bool
-) -> tuple[Draft, Invocation]:
-    keys = {override.lstrip("+").partition("=")[0] for override in overrides}
-    if fixed := keys.intersection(_FIXED_KEYS):
-        raise SettingsError(f"vqa sets {', '.join(sorted(fixed))} itself, so leave it out.")
-    defaults = ["modality=img2text", "ar.choices=[Yes,No]"]
-    if not keys & {"model", "ar.model"}:
+def vqa_scorer(runs: Sequence[Run], options: ScoreOptions) -> Scorer:
+    require_pictures("vqa", runs)
+    defaults = ["modality=img2text", quoted("data.path", runs[0].directory), "ar.choices=[Yes,No]"]
+    if not options.model and not typed_keys(options) & {"model", "ar.model"}:
         # One tile for each image instead of 17, which would take a CPU a minute.
-        defaults += [f"ar.model={DEFAULT_JUDGE}", "ar.options.mm_processor_kwargs.do_image_splitting=false"]
-    if not keys & {"prompt", "data.prompt_column"}:
-        defaults.append(f"data.template={QUESTION}")
-    quoted = str(run.directory).replace("'", "\\'")
-    invocation = Invocation([*defaults, *overrides, f"data.path='{quoted}'"], config_dirs=config_dirs)
-    (draft,) = draft_all(invocation)
-    # Inside the run, so that the answers move with its images and vanish with them.
-    judged = next(
-        (each for each in runs_under(run.judges) if comparable(each.manifest.asked) == draft.asked), None
+        defaults += [
+            f"ar.model={DEFAULT_VQA_MODEL}",
+            "ar.options.mm_processor_kwargs.do_image_splitting=false",
+        ]
+    job = chat_job(options, defaults)
+    if not (choices := job.config.ar.choices):
+        raise SettingsError("vqa weighs ar.choices, so it needs some.")
+    wording = Wording.of(job, QUESTION, options.prompt, runs)
+    return Scorer(
+        name="vqa",
+        description=f"the probability of {choices[0]} to {wording.subject}",
+        settings={"name": "vqa", **vars(wording)},
+        load=Vqa,
+        asker=partial(prompt_asker, wording),
+        columns=[*prompts.COLUMNS, "image"],
+        job=job,
+        notice=edit_notice("vqa", runs),
     )
-    directory = judged.directory if judged else run.judges / fingerprint_of(draft.asked)
-    if judged and (again or holds_replaced_samples(run, _identity(judged.manifest))):
-        run.judges.delete_tree(directory.name)
-    invocation = replace(invocation, overrides=[*invocation.overrides, f"output.dir={directory}"])
-    return replace(draft.at(directory), is_named_by_us=False), invocation
 
 
-def _open_plans(drafts: dict[Store, tuple[Draft, Invocation]]) -> dict[Store, Plan]:
-    """A point that joins a sweep later meets the same commit of the judge."""
-    plans: dict[Store, Plan] = {}
-    revision = None
-    for directory in sorted(drafts, key=lambda directory: not Run.find(drafts[directory][0].directory)):
-        draft, invocation = drafts[directory]
-        if revision:
-            draft.job.task.stages["ar"].revision = revision
-        plans[directory] = open_plan(_examine(draft), invocation)
-        revision = revision or plans[directory].run.manifest.settings.get("ar.revision")
-    return plans
+def judge_scorer(runs: Sequence[Run], options: ScoreOptions) -> Scorer:
+    keys, first = typed_keys(options), runs[0]
+    if not options.model and not keys & {"model", "ar.model", "ar.engine"}:
+        raise SettingsError("judge needs a chat model. Name one, as in --model Qwen/Qwen3-VL-8B-Instruct.")
+    modalities = sorted({run.manifest.settings["modality"] for run in runs})
+    if len(modalities) > 1:
+        raise SettingsError(f"judge asks one question, and these runs are {' and '.join(modalities)}.")
+    if modalities[0].endswith("img"):
+        require_pictures("judge", runs)
+    if options.questions:
+        require_column(runs, "--questions", options.questions)
+    if clash := keys & ({"ar.choices", "ar.json_schema"} if options.questions else {"ar.choices"}):
+        raise SettingsError(f"judge reads an answer in JSON of its own shape, so leave {clash.pop()} out.")
+
+    sees = "img2text" if draws(first) or takes_images(first) else "text2text"
+    defaults = [f"modality={sees}", quoted("data.path", first.directory), "ar.temperature=0"]
+    is_rating = not options.questions and not keys.intersection([*WORDING, "ar.json_schema"])
+    job = chat_job(options, defaults + [f"ar.json_schema={json.dumps(_RATING_SCHEMA)}"] * is_rating)
+    scene, rating = _BRIEFS[modalities[0]]
+    default = scene + (_ANSWER if options.questions else rating + _RATE)
+    wording = Wording.of(
+        job, default, options.prompt, runs, ("question", "choices") if options.questions else ()
+    )
+    if not draws(first) and "run.text" not in wording.names:
+        raise SettingsError("The judge would not see the reply. Put {run.text} in data.template.")
+    if options.questions and "question" not in wording.names:
+        raise SettingsError("The judge would not see the questions. Put {question} in data.template.")
+    scorer = Scorer(
+        name="judge",
+        description=f"the answer to {wording.subject}",
+        settings={"name": "judge", "questions": options.questions, **vars(wording)},
+        load=Judge,
+        asker=partial(_judge_asker, wording, options.questions),
+        columns=list({*prompts.COLUMNS, *COMPARED_COLUMNS, "image"}),
+        job=job,
+    )
+    if options.questions:
+        return replace(scorer, description=f"the share of {options.questions} that get the right answer")
+    return (
+        replace(scorer, description="a rating from 0 to 10") if is_rating else replace(scorer, numbers=None)
+    )
 
 
-def _examine(draft: Draft) -> Verdict:
-    try:
-        return examine(draft)
-    except OtherInput:
-        draft.directory.delete_tree("")  # An image was drawn again, so its answer is stale.
-        return examine(draft)
+def _judge_asker(wording: Wording, column: str | None, run: Run) -> Ask:
+    filler, inputs = Filler(wording, run), Inputs(run)
+    conditions = len(DataSettings(**run.manifest.data).condition_columns)  # A mask is no input picture.
 
-
-def _generate(plans: Sequence[Plan], draft: Draft) -> None:
-    if all(progress_of(plan.run).is_finished for plan in plans):
-        return
-    print(f"Judging with {draft.job.task.stages['ar'].model}.", file=sys.stderr)
-    outcome = fill(plans, draft, draft.directory)
-    if outcome.stop_signal:
-        raise KeyboardInterrupt
-    for failure in outcome.failures.values():
-        raise (SettingsError if failure.exit_code == 2 else JudgeError)(failure.message)
-
-
-def _identity(judged: Manifest) -> str:
-    return fingerprint_of(judged.settings)
-
-
-def _scorer(judged: Run) -> Scorer:
-    answers: dict[tuple[int, int], dict[str, Any]] = {}
-
-    def score(record: Record) -> float:
-        key = record["row"], record["sample"]
-        if key not in answers:
-            columns = ["row", "sample", "probabilities", "error", "warnings"]
-            table = judged.chunk_table(judged.grid.chunk_of(*key), columns)
-            answers.clear()
-            answers.update({(answer["row"], answer["sample"]): answer for answer in table.to_pylist()})
-        answer = answers.get(key, {"error": "not judged yet: another worker holds the sample"})
-        if answer["error"] or not answer["probabilities"]:
-            reasons = [answer["error"], *answer.get("warnings", ())]
-            raise RowError(
-                next(filter(None, reasons), "no probabilities: the judge's engine ignored ar.choices")
+    def ask(key: Key, record: Record) -> Asked:
+        given = inputs.images(record) if takes_images(run) else ()
+        if takes_images(run) and not given:
+            raise RowError("input pictures gone: they have been moved or changed since")
+        pictures = [*given[: len(given) - conditions], *([drawn_picture(record)] if draws(run) else ())]
+        if column is None:
+            return ScoreRequest(key, 0, filler.fill(record)), pictures
+        questions = [
+            each._replace(
+                prompt=filler.fill(record, {"question": each.prompt, "choices": ", ".join(each.choices)})
             )
-        return float(answer["probabilities"][0])
+            for each in _questions(cell(json.loads(record["source"]), column), column)
+        ]
+        return ScoreRequest(key, 0, "", questions=questions), pictures
 
-    settings = judged.manifest.settings
-    description = f"the probability of {settings['ar.choices'][0]} from {settings['ar.model']}"
-    return Scorer(Metric("vqa", description, _identity(judged.manifest)), score, ["row", "sample"])
+    return ask
+
+
+def _questions(value: Any, column: str) -> list[Question]:
+    """A cell holds one or a list. Each is a text whose answer should be yes, or an object as in TIFA."""
+    if isinstance(value, str) and value.lstrip().startswith("["):
+        value = list_in(value.strip())
+        if not isinstance(value, list):
+            raise RowError(f"bad question: {column!r} begins as a list, and is not one")
+    questions = []
+    for each in value if isinstance(value, list) else [] if is_blank(value) else [value]:
+        fields = each if isinstance(each, dict) else {"question": each}
+        text, answer, choices = (fields.get(name) for name in ("question", "answer", "choices"))
+        if not isinstance(text, str) or is_blank(text) or not isinstance(choices, list | None):
+            raise RowError(f"bad question: {each!r:.80}")
+        answer = (
+            ("no", "yes")[answer]
+            if isinstance(answer, bool)
+            else "yes"
+            if answer is None
+            else as_text(answer)
+        )
+        question = Question(text, list(map(as_text, choices or ("yes", "no"))), answer)
+        if as_answer(question.answer) not in map(as_answer, question.choices):
+            raise RowError(f"bad question: its answer is not among its choices in {each!r:.80}")
+        questions.append(question)
+    if not questions:
+        raise RowError(f"no question: the row has nothing in {column!r}")
+    return questions

@@ -1,35 +1,36 @@
-"""The scores kept with a run: `NAME.json` names a metric, and `IDENTITY/` has a page for each block of rows.
+"""Reading the scores kept with a run.
 
-Each score carries a digest of the sample that earned it, so it can never pass to another. Digests cost a
-read of the images, and are compared only when the block's files have changed since.
+A scorer's results are a run of their own, with the same rows, samples and chunks, in a folder named by
+the scorer's identity. A label beside it gives it the name by which users know it.
 """
 
 import json
-import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import asdict
-from itertools import compress, repeat
+from dataclasses import asdict, dataclass, replace
+from functools import cached_property
 from typing import NamedTuple
 
 import pyarrow as pa
-import xxhash
 
-from jobs.evaluation.records import Record
-from jobs.evaluation.scoring.scorer import Metric, Scorer
+from jobs.evaluation.scoring.samples import RunSamples, Samples
+from jobs.evaluation.scoring.scorer import Metric
 from jobs.plan.naming import plain
 from jobs.store import Run
-from jobs.store.schema import keys_of
+from jobs.store.catalog import PartSummary
+from jobs.store.chunks import Chunk
+from jobs.store.progress import list_parts
+from jobs.store.run import DamagedPart
+from jobs.store.schema import keys_of, schema_of
+from jobs.store.version1 import score_page
 from pipelines.contract import Key
-from prompt_utils.errors import RowError
+from pipelines.scorers import MAIN
 
-_SAVE_SECONDS = 5.0
-_DIGESTED = ("prompt", "source", "think", "recaption", "text")
-_KEY_COLUMNS = ("row", "sample", "error")
+MOST_NUMBERS = 32  # A judge may make up new names in every answer.
 
 
 class Mark(NamedTuple):
-    digest: str
     score: float | None
     error: str | None
 
@@ -37,120 +38,129 @@ class Mark(NamedTuple):
 Marks = dict[Key, Mark]
 
 
+@dataclass(frozen=True)
+class Label:
+    """A name for a run of scores."""
+
+    metric: Metric
+    numbers: Mapping[str, str] | None  # As `Scorer.numbers`.
+    is_reusable: bool = True
+
+    @staticmethod
+    def key(name: str) -> str:
+        return f"n-{plain(name)}.json"
+
+    @classmethod
+    def find(cls, run: Run, key: str) -> "Label | None":
+        if not (data := run.scores.get(key)):
+            return None
+        fields = json.loads(data)
+        numbers, is_reusable = fields.pop("numbers", {MAIN: ""}), fields.pop("is_reusable", True)
+        return cls(Metric(**fields), numbers, is_reusable)
+
+    def save(self, run: Run) -> None:
+        fields = asdict(self.metric) | {"numbers": self.numbers, "is_reusable": self.is_reusable}
+        run.scores.put(self.key(self.metric.name), json.dumps(fields).encode())
+
+    def metrics(self, runs: Sequence[Run]) -> list[Metric]:
+        """One for each of its numbers in these runs."""
+        whole, numbers = self.metric, self.numbers
+        if numbers is None:
+            names = sum((_count_names(run, whole.identity) for run in runs), Counter[str]())
+            numbers = dict.fromkeys(sorted(dict(names.most_common(MOST_NUMBERS))) or [MAIN], "")
+        return [
+            replace(
+                whole,
+                name=whole.name if number == MAIN else f"{whole.name}.{number}",
+                identity=whole.identity if number == MAIN else f"{whole.identity}/{number}",
+                description=meaning or (f"{number} in " if number != MAIN else "") + whole.description,
+            )
+            for number, meaning in numbers.items()
+        ]
+
+
 def stored_metrics(run: Run) -> list[Metric]:
     """The latest under each name."""
-    names = (name for name in run.scores.names() if name.endswith(".json"))
-    return [Metric(**json.loads(data)) for name in names if (data := run.scores.get(name))]
+    labels = (Label.find(run, key) for key in run.scores.names() if key.endswith(".json"))
+    return [metric for label in labels if label for metric in label.metrics([run])]
 
 
 def read_marks(run: Run, identity: str) -> Iterator[Marks]:
     """For each block in turn, those that still belong to its samples."""
-    return (_Page(run, identity, block).valid() for block in run.grid.blocks)
-
-
-def holds_replaced_samples(run: Run, identity: str) -> bool:
-    pages = (_Page(run, identity, block) for block in run.grid.blocks)
-    return any(len(page.valid()) < len(page.marks) for page in pages)
-
-
-def fill_sheet(
-    run: Run, scorer: Scorer, on_progress: Callable[[int], object], *, again: bool
-) -> Iterator[Marks]:
-    """As `read_marks`, but each block's good samples that have no score, or an error, are scored first."""
-    metric = scorer.metric
-    if again:
-        run.scores.delete_tree(metric.identity)
-    run.scores.make_folder(metric.identity)
-    run.scores.put(f"n-{plain(metric.name)}.json", json.dumps(asdict(metric)).encode())
+    folder, _, number = identity.partition("/")
+    scores = ScoreRun.find(run, folder)
     for block in run.grid.blocks:
-        yield _Page(run, metric.identity, block).fill(scorer, on_progress)
-
-
-class _Page:
-    """One block's marks."""
-
-    def __init__(self, run: Run, identity: str, block: int) -> None:
-        self._run, self._block = run, block
-        self._key = f"{identity}/{block:06d}.json"
-        self._stamp = run.block_stamp(block)
-        self._is_current = False
-        self.marks: Marks = {}
-        with suppress(ValueError):  # A damaged page is scored again.
-            stored = json.loads(run.scores.get(self._key) or b"")
-            self._is_current = stored["stamp"] == self._stamp
-            self.marks = {
-                (row, sample): Mark(digest, score, error)
-                for row, sample, digest, score, error in stored["marks"]
-                if row < run.manifest.rows and sample < run.manifest.samples
+        chunks, marks = run.grid.chunks_of(block), Marks()
+        if scores:
+            for chunk in chunks:
+                for batch in scores.valid_records(chunk, ["metrics"]).to_batches():
+                    marks.update(_marks(batch, number or MAIN))
+        elif page := score_page(run.scores / folder, block):
+            digests = {key: each for chunk in chunks for key, each in RunSamples(run).digests(chunk).items()}
+            marks = {
+                key: Mark(score, error) for key, digest, score, error in page if digests.get(key) == digest
             }
-
-    def valid(self) -> Marks:
-        if self._is_current or not self.marks:
-            return self.marks
-        pairs = ((key, self.marks.get(key), digest) for key, digest, _ in self._good_samples(["row"]))
-        return {key: mark for key, mark, digest in pairs if mark and mark.digest == digest}
-
-    def fill(self, scorer: Scorer, on_progress: Callable[[int], object]) -> Marks:
-        self.marks = self.valid()
-        scored = {key for key, mark in self.marks.items() if mark.error is None}
-        wanted = len(self._run.grid.rows_of(self._block)) * self._run.manifest.samples
-        if len(scored) == wanted or (scored and scored.issuperset(self._good_keys())):
-            if not self._is_current:
-                self._save()
-            on_progress(wanted)
-            return self.marks
-        saved_at, fresh = time.monotonic(), 0
-        try:
-            for key, digest, record in self._good_samples(scorer.columns):
-                if key not in scored:
-                    self.marks[key] = _mark(scorer, record, digest)
-                    fresh += 1
-                    on_progress(1)
-                if time.monotonic() - saved_at > _SAVE_SECONDS:
-                    self._save()
-                    saved_at = time.monotonic()
-        finally:
-            if self.marks:
-                self._save()
-        on_progress(wanted - fresh)
-        return self.marks
-
-    def _good_keys(self) -> Iterator[Key]:
-        table = self._run.block_table(self._block, _KEY_COLUMNS)
-        return compress(keys_of(table), _are_good(table))
-
-    def _good_samples(self, columns: Sequence[str]) -> Iterator[tuple[Key, str, Record]]:
-        """Each with its digest, and a record of these columns."""
-        needed = list({*_KEY_COLUMNS, "image", *_DIGESTED, *columns})
-        for batch in self._run.block_batches(self._block, needed):
-            samples = zip(keys_of(batch), _digests(batch), batch.select(columns).to_pylist(), strict=True)
-            yield from compress(samples, _are_good(batch))
-
-    def _save(self) -> None:
-        page = {"stamp": self._stamp, "marks": [key + mark for key, mark in self.marks.items()]}
-        self._run.scores.put(self._key, json.dumps(page, check_circular=False).encode())
+        yield marks
 
 
-def _are_good(table: pa.Table | pa.RecordBatch) -> list[bool]:
-    return [error is None for error in table["error"].to_pylist()]
+@dataclass(frozen=True)
+class ScoreRun:
+    run: Run  # Seen through the rows and samples of what it scores.
+    samples: Samples
+
+    @classmethod
+    def of(cls, stored: Run, samples: Samples) -> "ScoreRun":
+        _, rows, count = samples.shape
+        return cls(replace(stored, manifest=replace(stored.manifest, rows=rows, samples=count)), samples)
+
+    @classmethod
+    def find(cls, scored: Run, identity: str) -> "ScoreRun | None":
+        stored = Run.find(scored.scores / identity)
+        return cls.of(stored, RunSamples(scored)) if stored else None
+
+    @cached_property
+    def parts(self) -> dict[str, PartSummary]:
+        return list_parts(self.run, audit=True)
+
+    def records(self, chunk: Chunk, columns: Sequence[str]) -> pa.Table:
+        """A damaged file holds none, and is scored again."""
+        columns = ["row", "sample", "error", *columns]
+        with suppress(DamagedPart):
+            return self.run.chunk_table(chunk, columns)
+        return schema_of(columns).empty_table()
+
+    def is_current(self, chunk: Chunk) -> bool:
+        """Whether all the chunk's scores were read from the files that are there today."""
+        part, (_, header) = self.parts.get(chunk.name), self.run.last_entry(chunk.name)
+        is_published = part is not None and not (header and header.logged)
+        return bool(is_published and part and part.read_from == self.samples.stamp(chunk.rows))
+
+    def valid_records(self, chunk: Chunk, columns: Sequence[str]) -> pa.Table:
+        records = self.records(chunk, [*columns, "input_hash"])
+        if not len(records) or self.is_current(chunk):
+            return records
+        digests = {key: digest for key, digest, _ in self.samples.read(chunk, ())}
+        pairs = zip(keys_of(records), records["input_hash"].to_pylist(), strict=True)
+        return records.filter([digests.get(key) == digest for key, digest in pairs])
 
 
-def _mark(scorer: Scorer, record: Record, digest: str) -> Mark:
-    try:
-        return Mark(digest, scorer.score(record), None)
-    except RowError as error:
-        return Mark(digest, None, str(error))
-    except Exception as error:
-        return Mark(digest, None, f"{type(error).__name__}: {error}")
+def _marks(records: pa.RecordBatch, number: str) -> Iterator[tuple[Key, Mark]]:
+    marks = [Mark(None, f"no {number}: the scorer gave this sample none")] * len(records)
+    numbers = records["metrics"].flatten()
+    owners = records["metrics"].value_parent_indices().to_pylist()
+    for owner, name, value in zip(owners, *(field.to_pylist() for field in numbers.flatten()), strict=True):
+        if name == number:
+            marks[owner] = Mark(value, None)
+    if records["error"].null_count < len(records):
+        errors = zip(marks, records["error"].to_pylist(), strict=True)
+        marks = [mark if error is None else Mark(None, error) for mark, error in errors]
+    return zip(keys_of(records), marks, strict=True)
 
 
-def _digests(batch: pa.RecordBatch) -> list[str]:
-    """Of each sample's image and texts, every one after its length. Stored scores depend on this recipe."""
-    parts: list[Iterable[bytes]] = []
-    for column in (batch["image"].field("bytes"), *(batch[name].view(pa.binary()) for name in _DIGESTED)):
-        if column.null_count == len(column):
-            parts.append(repeat(bytes(8), len(column)))
-        else:
-            cells = [cell or b"" for cell in column.to_pylist()]
-            parts += [[len(cell).to_bytes(8) for cell in cells], cells]
-    return [xxhash.xxh3_128_hexdigest(b"".join(sample))[:16] for sample in zip(*parts, strict=True)]
+def _count_names(run: Run, identity: str) -> Counter[str]:
+    names = Counter[str]()
+    if scores := ScoreRun.find(run, identity):
+        for chunk in run.grid:
+            for batch in scores.records(chunk, ["metrics"]).to_batches():
+                names.update(batch["metrics"].flatten().field("name").to_pylist())
+    return names

@@ -4,8 +4,9 @@ import math
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 
+from jobs.evaluation.scoring.distances import Distance
 from jobs.evaluation.scoring.intervals import Estimate
-from jobs.evaluation.scoring.scores import Scores
+from jobs.evaluation.scoring.scores import Scores, Table
 from jobs.evaluation.scoring.summary import COUNTS, Line
 from jobs.evaluation.scoring.verdict import verdict
 
@@ -14,19 +15,34 @@ _DECIMALS = range(3, 13)
 
 
 def describe_scores(scores: Scores) -> Iterator[str]:
-    metric = scores.metric
-    yield f"{metric.name}: {metric.description}. {'Lower' if metric.lower_is_better else 'Higher'} is better."
-    yield from describe_lines(scores.lines)
-    if scores.left_out:
+    for number, table in enumerate(scores.tables):
+        yield from [""] * bool(number)
+        yield from _describe_table(table, scores.mean_over)
+    if scores.notes:
         yield ""
-        yield f"* The means leave out {scores.left_out:,} samples that failed, are missing or have no score."
-    for cause, count in scores.errors.most_common(8):
+        yield from map(_printable, scores.notes)
+
+
+def _describe_table(table: Table, mean_over: str | None) -> Iterator[str]:
+    metric = table.metric
+    better = "Lower" if metric.lower_is_better else "Higher"
+    heading = f"{metric.name}: {metric.description}. {better} is better."
+    yield _printable(heading + f" The groups of {mean_over} are averaged first." * bool(mean_over))
+    yield from describe_lines([line for line in table.lines if isinstance(line, Line)])
+    if distances := [line for line in table.lines if isinstance(line, Distance)]:
+        yield ""
+        yield from _aligned(list(map(_distance_cells, distances)))
+    if table.left_out:
+        yield ""
+        figures = "distances" if distances else "means"
+        yield (
+            f"* The {figures} leave out {table.left_out:,} samples that failed, are missing or have no score."
+        )
+    for cause, count in table.errors.most_common(8):
         yield f"  unscored: {count:,} x {_printable(cause)}"
-    if scores.first_error:
-        yield f"The first error: {_printable(scores.first_error)}"
+    if table.first_error:
+        yield f"The first error: {_printable(table.first_error)}"
         yield "The same command tries those samples again."
-    for point in scores.waiting:
-        yield f"{_printable(point.label)} is unfinished, and {metric.name} reads only finished runs."
 
 
 def describe_lines(lines: Sequence[Line]) -> Iterator[str]:
@@ -41,12 +57,17 @@ def describe_lines(lines: Sequence[Line]) -> Iterator[str]:
 
 def _table(lines: Sequence[Line]) -> Iterator[str]:
     decimals = _decimals(lines)
-    rows = [_cells(line, decimals) for line in lines]
+    return _aligned([_cells(line, decimals) for line in lines])
+
+
+def _aligned(rows: Sequence[dict[str, str]]) -> Iterator[str]:
     names = [name for name in rows[0] if any(row[name] for row in rows)]
     widths = {name: max(len(name), *(len(row[name]) for row in rows)) for name in names}
     for row in [{name: name for name in names}, *rows]:
         cells = (
-            (str.rjust if name in ("prompts", "blank", *COUNTS) else str.ljust)(row[name], widths[name])
+            (str.rjust if name in ("prompts", "reference", "blank", *COUNTS) else str.ljust)(
+                row[name], widths[name]
+            )
             for name in names
         )
         yield "  ".join(cells).rstrip()
@@ -81,6 +102,20 @@ def _cells(line: Line, decimals: int) -> dict[str, str]:
         "prompts": f"{line.prompts:,}",
         **{name: f"{line.tally.counts[name]:,}" for name in COUNTS},
         "blank": f"{line.tally.blank:,}" if line.tally.blank else "",
+    }
+
+
+def _distance_cells(line: Distance) -> dict[str, str]:
+    labels = line.point.varied or {"run": line.point.label}
+    figures = {"Fréchet": line.frechet, "kernel": line.kernel}
+    return {
+        **{name: _shortened(_printable(text)) for name, text in labels.items()},
+        **{
+            name: ("-" if each is None else f"{each:.5g}") + "*" * bool(line.left_out)
+            for name, each in figures.items()
+        },
+        **{name: f"{line.counts[name]:,}" for name in COUNTS},
+        "reference": f"{line.reference:,}",
     }
 
 
