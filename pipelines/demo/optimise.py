@@ -19,7 +19,13 @@ def _orthogonalised(update: torch.Tensor) -> torch.Tensor:
     return (x.T if tall else x).reshape(update.shape) * 0.2 * max(matrix.shape) ** 0.5
 
 
-def fit(model: torch.nn.Module, batch_loss: Callable[[], torch.Tensor], steps: int, peak_rate: float) -> None:
+def fit(
+    model: torch.nn.Module,
+    batch_loss: Callable[[], torch.Tensor],
+    steps: int,
+    peak_rate: float,
+    after_step: Callable[[int], None] | None = None,
+) -> None:
     """Minimise `batch_loss` with Muon on the weight matrices and AdamW on the rest."""
     momenta = {p: torch.zeros_like(p) for p in model.parameters() if p.ndim > 1 and min(p.shape[:2]) >= 16}
     adam = torch.optim.AdamW([p for p in model.parameters() if p not in momenta], betas=(0.9, 0.99))
@@ -40,3 +46,5 @@ def fit(model: torch.nn.Module, batch_loss: Callable[[], torch.Tensor], steps: i
                     _orthogonalised(weight.grad.lerp(momentum, 0.9)), alpha=rate
                 )
         progress.set_postfix(loss=f"{loss.item():.4f}", refresh=False)
+        if after_step:
+            after_step(step + 1)

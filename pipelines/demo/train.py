@@ -3,6 +3,7 @@
 import argparse
 import functools
 import random
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -89,7 +90,12 @@ def train_vae(pipe: StableDiffusionPipeline, steps: int, rng: random.Random) -> 
     vae.to(memory_format=torch.contiguous_format)
 
 
-def train_unet(pipe: StableDiffusionPipeline, steps: int, rng: random.Random) -> None:
+def train_unet(
+    pipe: StableDiffusionPipeline,
+    steps: int,
+    rng: random.Random,
+    after_step: Callable[[int], None] | None = None,
+) -> None:
     """Ordinary v-prediction. `wording` sometimes asks for nothing, which makes guidance possible."""
     pool: list[tuple[Scene, torch.Tensor]] = []
     while len(pool) < 4 * steps:  # Encoded once, and seen about a dozen times each.
@@ -108,10 +114,10 @@ def train_unet(pipe: StableDiffusionPipeline, steps: int, rng: random.Random) ->
         predicted = pipe.unet(pipe.scheduler.add_noise(latents, noise, times), times, text).sample
         return functional.mse_loss(predicted, pipe.scheduler.get_velocity(latents, noise, times))
 
-    fit(pipe.unet, batch_loss, steps, peak_rate=3e-3)
+    fit(pipe.unet, batch_loss, steps, peak_rate=3e-3, after_step=after_step)
 
 
-STAGES = {
+STAGES: dict[str, tuple[Callable[[StableDiffusionPipeline, int, random.Random], None], int]] = {
     "text_encoder": (train_text_encoder, 1000),
     "vae": (train_vae, 5000),
     "unet": (train_unet, 3200),

@@ -12,6 +12,7 @@ from PIL import Image
 from pipelines.demo import MODEL_DIR, demo_data, train
 from pipelines.demo.captions import HELD_OUT
 from pipelines.demo.check import mistakes, read
+from pipelines.demo.checkpoints import train_with_checkpoints
 from pipelines.demo.measure import sample
 
 PRESET = yaml.safe_load((Path(__file__).parents[2] / "conf/model/demo.yaml").read_text())
@@ -76,6 +77,14 @@ def test_demo_edits_follow_their_prompts(pipe):
         (edited,) = sample(editor, [row["prompt"]], image=source, **options)
         assert mistakes(row["prompt"], source)
         assert not mistakes(row["prompt"], edited)
+
+
+@pytest.mark.slow
+def test_a_short_training_leaves_checkpoints_that_differ_and_fit_the_bundled_model(pipe, tmp_path):
+    train_with_checkpoints(tmp_path, steps=3, every=2)
+    early, last = (type(pipe.unet).from_pretrained(tmp_path / f"checkpoint-{n}/unet") for n in (2, 3))
+    assert last.state_dict().keys() == pipe.unet.state_dict().keys()
+    assert not torch.equal(early.conv_in.weight, last.conv_in.weight)
 
 
 def test_model_fits_in_ten_megabytes():
