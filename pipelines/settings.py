@@ -46,6 +46,15 @@ class DitSettings(StageSettings):
     negative_prompt: str | None = None
     strength: float | None = None
     lora: list[str] | None = None  # Each a file, folder or hub id, with an optional `:scale`.
+    weights: str | None = None  # A denoiser's folder, file or hub id, in place of the model's own.
+    controlnet: str | None = None  # A folder or hub id.
+    scheduler: str | None = None  # A class of diffusers.
+
+    @property
+    def added_models(self) -> dict[str, str]:
+        """By setting, the whole models that are put into `model`'s pipeline."""
+        named = {"weights": self.weights, "controlnet": self.controlnet}
+        return {name: source for name, source in named.items() if source}
 
     @property
     def fixed_size(self) -> tuple[int, int] | None:

@@ -9,7 +9,7 @@ from typing import Any
 from jobs.reader.indexing import Tasks
 from jobs.store.manifest import fingerprint_of
 from jobs.store.once import do_here
-from pipelines.engines.model_files import files_of, local_loras, local_model, whole_digest
+from pipelines.engines.model_files import files_of, local_added_models, local_loras, local_model, whole_digest
 from pipelines.settings import Task
 
 Weights = dict[str, list[str]]  # By setting and file name: the stamp and the hash.
@@ -22,6 +22,7 @@ def _files(task: Task) -> dict[str, Path]:
     for name, stage in task.stages.items():
         roots |= {f"{name}.model": path for path in [local_model(stage)] if path}
         roots |= {f"{name}.lora[{number}]": path for number, path in enumerate(local_loras(stage))}
+        roots |= {f"{name}.{setting}": path for setting, path in local_added_models(stage).items()}
     return {
         f"{key} {os.path.relpath(file, root)}": file for key, root in roots.items() for file in files_of(root)
     }

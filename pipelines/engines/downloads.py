@@ -18,7 +18,7 @@ from pipelines.engines import engine_kind, is_users_class
 from pipelines.engines.chat.fetching import FORMAT_OPTIONS
 from pipelines.engines.diffusers.lora import HubLora
 from pipelines.engines.folders import checkpoint_folder
-from pipelines.engines.pins import asking_hub, hub_commit, hub_loras, hub_models, hub_stages, pin_lora
+from pipelines.engines.pins import asking_hub, hub_commit, hub_loras, hub_models, hub_stages, on_hub, pin_lora
 from pipelines.settings import StageSettings, Task
 
 # The options with which an engine reads other files of the same commit.
@@ -40,9 +40,7 @@ def fetch(task: Task) -> Iterator[str]:
         yield f"{stage.model}@{commit}"
     for source, setting in hub_loras(task).items():
         pin = pin_lora(source, setting)
-        lora = HubLora.named(pin)
-        assert lora
-        write_note(["lora files", pin], [str(lora.download())])
+        _note_lora(pin, on_hub(pin, setting).download())
         write_note(["lora", source], pin)
         yield pin
 
@@ -58,7 +56,12 @@ def note_loaded(task: Task) -> None:
     for pin in hub_loras(task):
         lora = HubLora.named(pin)
         if lora and lora.file and (file := _cached_file(lora.repo, lora.file, lora.revision)):
-            write_note(["lora files", pin], [str(file)])
+            _note_lora(pin, file)
+
+
+def _note_lora(pin: str, file: Path) -> None:
+    """With the weights or the config that came with it."""
+    write_note(["lora files", pin], [str(each) for each in file.parent.iterdir() if each.is_file()])
 
 
 def _cached_file(repo: str, name: str, commit: str | None) -> Path | None:
@@ -100,9 +103,8 @@ def _may_name_other_models(stage: StageSettings) -> bool:
             return any(map(names_one, value.values() if isinstance(value, dict) else value))
         return isinstance(value, str) and bool(_HUB_ID.fullmatch(value)) and not os.path.exists(value)
 
-    others = {
-        name: value for name, value in asdict(stage).items() if name not in ("model", "revision", "lora")
-    }
+    fetched = ("model", "revision", "lora", "weights", "controlnet")
+    others = {name: value for name, value in asdict(stage).items() if name not in fetched}
     return is_users_class(str(stage.engine)) or names_one(others)
 
 

@@ -10,7 +10,8 @@ from pathlib import Path
 import xxhash
 
 from pipelines.engines.diffusers.lora import PEFT_CONFIG, split_scale
-from pipelines.settings import StageSettings
+from pipelines.engines.diffusers.weight_files import find_weights
+from pipelines.settings import DitSettings, StageSettings
 
 # Logs and results that are dropped beside a checkpoint do not make it another model.
 _USUAL_FILES = (
@@ -21,7 +22,10 @@ _OTHER_FILES = (
     *("*.pt", "*.pth", "*.ckpt", "*.bin", "*.onnx", "*.onnx_data", "*.npz", "*.npy", "*.h5", "*.msgpack"),
     *("*.pkl", "*config.yaml", "tekken.json", "params.json"),
 )
-_TRAINER_STATE = ("optimizer*", "scheduler.*", "scaler.*", "rng_state*", "random_states*", "training_args*")
+_TRAINER_STATE = (
+    *("optimizer*", "scheduler.*", "scaler.*", "rng_state*", "random_states*", "training_args*"),
+    *("sampler*.bin", "dl_state_dict*", "custom_checkpoint_*"),
+)
 _WINDOWS, _WINDOW_BYTES = 256, 4096
 _WHOLE_BYTES = 32 << 20
 
@@ -37,6 +41,16 @@ def local_loras(stage: StageSettings) -> list[Path]:
         os.path.expanduser, [lora] if isinstance(lora, str) else [split_scale(entry)[0] for entry in lora]
     )
     return [Path(path) for path in paths if os.path.exists(path)]
+
+
+def local_added_models(stage: StageSettings) -> dict[str, Path]:
+    """`dit.weights` and `dit.controlnet`, unless they name the hub."""
+    named = stage.added_models if isinstance(stage, DitSettings) else {}
+    return {
+        name: find_weights(source)
+        for name, source in named.items()
+        if os.path.exists(os.path.expanduser(source))
+    }
 
 
 def files_of(path: Path, patterns: Sequence[str] = (*_USUAL_FILES, *_OTHER_FILES)) -> list[Path]:

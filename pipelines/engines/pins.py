@@ -9,6 +9,7 @@ from pathlib import Path
 
 from pipelines.engines import engine_kind
 from pipelines.engines.diffusers.lora import HubLora, split_scale
+from pipelines.engines.diffusers.weight_files import HubWeights
 from pipelines.settings import StageSettings, Task
 from prompt_utils.errors import SettingsError
 
@@ -48,13 +49,21 @@ def hub_commit(name: str, stage: StageSettings) -> str:
 
 
 def hub_loras(task: Task) -> dict[str, str]:
-    """`ar.lora` and the entries of `dit.lora` that name the hub, without their scales, and their settings."""
+    """The LoRAs, `dit.weights` and `dit.controlnet` that name the hub, less scales, and their settings."""
     settings = {}
     if task.ar and task.ar.lora and engine_kind(str(task.ar.engine)).hub_marker:
         settings[adapter_weights(task.ar.lora)] = "ar.lora"
     if task.dit and engine_kind(str(task.dit.engine)).hub_marker:
         settings |= {split_scale(entry)[0]: "dit.lora" for entry in task.dit.lora or ()}
+        settings |= {source: f"dit.{name}" for name, source in task.dit.added_models.items()}
     return {source: setting for source, setting in settings.items() if HubLora.named(source)}
+
+
+def on_hub(source: str, setting: str) -> HubLora:
+    """One of `hub_loras`."""
+    named = (HubLora if setting.endswith(".lora") else HubWeights).named(source)
+    assert named
+    return named
 
 
 def adapter_weights(source: str) -> str:
@@ -67,9 +76,9 @@ def pin_lora(source: str, setting: str, fetch: bool = True) -> str:
     """As `owner/repo@commit/file`. Only a fetch teaches the cache what the plain name means offline."""
     from huggingface_hub import hf_hub_download
 
-    lora = HubLora.named(source)
-    assert lora
-    with asking_hub(f"{setting}={source} is not a file or folder", "a readable LoRA on the hub"):
+    lora = on_hub(source, setting)
+    kind = "model" if isinstance(lora, HubWeights) else "LoRA"
+    with asking_hub(f"{setting}={source} is not a file or folder", f"a readable {kind} on the hub"):
         file = lora.weights()
         if fetch:
             commit = lora.download().parents[file.count("/")].name

@@ -93,6 +93,14 @@ def train(model, config=None, **settings):
     return wrapper
 
 
+def finetuned(model, by=0.1):
+    """Changes every weight in place."""
+    generator = torch.Generator().manual_seed(0)
+    for parameter in model.parameters():
+        parameter.data += torch.randn(parameter.shape, generator=generator).to(parameter) * by
+    return model
+
+
 def draw(pipe, request, **arguments):
     generator = torch.Generator().manual_seed(request.seed)
     return pipe(prompt=request.prompt, generator=generator, **{"num_inference_steps": 2} | arguments).images[

@@ -13,14 +13,17 @@ import torch
 from diffusers.quantizers.bitsandbytes import BnB4BitDiffusersQuantizer, BnB8BitDiffusersQuantizer
 
 from pipelines.engines.diffusers import KIND
+from pipelines.engines.diffusers.loading import denoiser_of
 from pipelines.engines.diffusers.options import QUANTIZATIONS
 from prompt_utils.errors import SettingsError
 from tests.diffusers.support import (
     DEVICE,
+    PLATFORM,
     PROMPTS,
     batch_sizes,
     distance,
     draw,
+    finetuned,
     library,
     load_as_for_a_card,
     request,
@@ -32,6 +35,7 @@ from tests.diffusers.support import (
 pytestmark = pytest.mark.slow
 ROWS = [request(row, prompt) for row, prompt in enumerate(PROMPTS[:4])]
 OPTIONS = {"sdxl": {}, "flux2_klein": {"max_sequence_length": 32}, "qwen_image": {}}
+CARD = "cuda" if PLATFORM == "cpu" else PLATFORM
 GIGABYTE = 2**30
 
 
@@ -43,6 +47,11 @@ def pictures(engine, task):
 
 def draw_with(model, **dit):
     return pictures(load_as_for_a_card(task(model, **dit)), task(model, **dit))
+
+
+def save_finetuned(model, folder):
+    finetuned(denoiser_of(library(model))).save_pretrained(folder)
+    return str(folder)
 
 
 def assert_close(first, second):
@@ -103,33 +112,43 @@ def test_weights_that_really_exceed_the_memory_give_the_advice(checkpoint, tmp_p
 
 @pytest.mark.parametrize("name", OPTIONS)
 @pytest.mark.parametrize("offload", ["model", "sequential"])
-def test_offloading_changes_no_picture_with_a_lora_or_without(
+def test_offloading_changes_no_picture_with_a_lora_or_other_weights_or_without(
     checkpoint, tmp_path, monkeypatch, name, offload
 ):
     if DEVICE == "cpu":  # Diffusers would name it cpu:0, which accelerate takes for another device.
         real = accelerate.cpu_offload
         monkeypatch.setattr(accelerate, "cpu_offload", lambda model, _, **more: real(model, "cpu", **more))
     model, options = checkpoint(name), OPTIONS[name]
-    pipe = library(model)
-    train(getattr(pipe, "transformer", None) or pipe.unet).save_pretrained(tmp_path)
+    tuned = save_finetuned(model, tmp_path / "tuned")
+    train(denoiser_of(library(model))).save_pretrained(tmp_path)
     plain = load_as_for_a_card(task(model))
     offloaded = load_as_for_a_card(task(model, options={"offload": offload}))
-    for lora in ([], [str(tmp_path)], []):
-        point = task(model, options=options, lora=lora)
-        assert max(map(distance, pictures(offloaded, point), pictures(plain, point))) <= 2
-        idle = {weight.device.type for weight in offloaded.pipe.text_encoder.parameters()}
+    for lora, weights in (([], None), ([str(tmp_path)], None), ([str(tmp_path)], tuned), ([], None)):
+        point = task(model, options=options, lora=lora, weights=weights)
+        offloading = task(
+            model, platform=CARD, options=options | {"offload": offload}, lora=lora, weights=weights
+        )
+        assert max(map(distance, pictures(offloaded, offloading), pictures(plain, point))) <= 2
+        parts = (offloaded.pipe.text_encoder, denoiser_of(offloaded.pipe))
+        idle = {weight.device.type for part in parts for weight in part.parameters()}
+        assert all(hasattr(part, "_hf_hook") for part in parts)
         assert idle == {"cpu" if offload == "model" else "meta"}
 
 
-def test_compiling_changes_no_picture(checkpoint, caplog):
+def test_compiling_changes_no_picture(checkpoint, caplog, tmp_path):
     model, options = checkpoint("flux2_klein"), OPTIONS["flux2_klein"]
     torch.compiler.reset()
     point = task(model, options=options | {"compile": True})
     engine = load_as_for_a_card(point)
     compiled = pictures(engine, point)
     assert "failed" not in caplog.text  # The engine would go on without compiling.
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
-        pictures(engine, point)
+    tuned = save_finetuned(model, tmp_path)
+    with (
+        torch.compiler.set_stance("fail_on_recompile"),
+        torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile,
+    ):
+        swapped = pictures(engine, task(model, options=options | {"compile": True}, weights=tuned))
+    assert max(map(distance, swapped, draw_with(model, options=options, weights=tuned))) <= 2
     assert any("Compiled" in event.name for event in profile.events())
     assert max(map(distance, compiled, draw_with(model, options=options))) <= 2
 
@@ -169,6 +188,17 @@ def test_a_16_bit_lora_works_on_quantized_weights(bitsandbytes, checkpoint, tmp_
     assert_close(draw_with(model, quantization=quantization, **dit), draw_with(model, **dit))
 
 
+@pytest.mark.parametrize("quantization", QUANTIZATIONS)
+def test_swapped_weights_are_quantized_as_a_whole_model_is(bitsandbytes, checkpoint, tmp_path, quantization):
+    model, pipe = checkpoint("flux2_klein"), library(checkpoint("flux2_klein"))
+    finetuned(pipe.transformer)
+    pipe.save_pretrained(tmp_path)
+    dit = {"options": OPTIONS["flux2_klein"], "dtype": "float16", "quantization": quantization}
+    engine = load_as_for_a_card(task(model, **dit))
+    swapped = pictures(engine, task(model, weights=str(tmp_path / "transformer"), **dit))
+    assert engine.pipe.transformer.is_quantized and swapped == draw_with(str(tmp_path), **dit)
+
+
 def test_a_checkpoint_that_bitsandbytes_saved_loads_whole_in_its_dtype(bitsandbytes, checkpoint, tmp_path):
     model, options = checkpoint("flux2_klein"), OPTIONS["flux2_klein"]
     made = task(model, options=options, dtype="float16", quantization="bitsandbytes_4bit")
@@ -179,6 +209,8 @@ def test_a_checkpoint_that_bitsandbytes_saved_loads_whole_in_its_dtype(bitsandby
     engine = load_as_for_a_card(point)
     assert engine.pipe.text_encoder.dtype == torch.float16
     assert max(map(distance, pictures(engine, point), pictures(load_as_for_a_card(made), made))) <= 2
+    over_the_base = draw_with(model, options=options, dtype="float16", weights=str(tmp_path / "transformer"))
+    assert over_the_base == pictures(engine, point)
 
 
 @pytest.mark.skipif(DEVICE == "cpu" or torch.accelerator.device_count() < 2, reason="needs two cards")

@@ -213,7 +213,7 @@ def test_a_decoder_tuned_for_the_cpu_computes_the_same_values(checkpoint, name):
     latents = torch.randn(3, pipe.vae.config.latent_channels, 31, 25, generator=torch.manual_seed(0))
     with torch.no_grad():
         expected = pipe.vae.decode(latents).sample
-        tune_for_cpu(pipe)
+        tune_for_cpu(pipe.components.values())
         sizes = batch_sizes(pipe.vae.decoder.layers if name == "demo" else pipe.vae.decoder.conv_in)
         with torch.profiler.profile() as profile:
             torch.testing.assert_close(pipe.vae.decode(latents).sample, expected, atol=1e-4, rtol=1e-4)

@@ -88,6 +88,20 @@ def sdxl():
     )
 
 
+def sd():
+    return diffusers.StableDiffusionPipeline(**guarded().components | {"safety_checker": None})
+
+
+def controlnet(name):
+    """For the pipeline of that name. As in training, its last layers begin at zero."""
+    torch.manual_seed(0)
+    pipe = globals()[name]()
+    if hasattr(pipe, "unet"):
+        return diffusers.ControlNetModel.from_unet(pipe.unet, conditioning_embedding_out_channels=(4, 4, 4))
+    cls = diffusers.FluxControlNetModel if name == "flux1" else diffusers.QwenImageControlNetModel
+    return cls.from_config(pipe.transformer.config)
+
+
 def flux1():
     """FLUX.1 dev: embedded guidance, and token positions without a batch dimension."""
     tokenizer, encoder = clip(transformers.CLIPTextModel)
@@ -217,6 +231,13 @@ def qwen_parts():
 
 def qwen_image():
     return diffusers.QwenImagePipeline(**qwen_parts())
+
+
+def qwen_image_keen():
+    """Its latents show the picture above the noise of their sampling."""
+    pipe = qwen_image()
+    pipe.vae.quant_conv.weight.data[:4] *= 100
+    return pipe
 
 
 def qwen_image_edit():

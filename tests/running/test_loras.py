@@ -28,7 +28,8 @@ from jobs.plan.resume import examine
 
 def main(arguments):
     invocation = parse_arguments(arguments)[0]
-    print(json.dumps([open_plan(examine(d), invocation).task.dit.lora for d in draft_all(invocation)]))
+    points = [open_plan(examine(draft), invocation).task.dit for draft in draft_all(invocation)]
+    print(json.dumps([dit.lora or dit.weights for dit in points]))
     return "torch" in sys.modules
 
 run_command(main)
@@ -36,7 +37,7 @@ run_command(main)
 
 
 def planned(job, *overrides, offline=False):
-    """The LoRAs that each point's engine is given."""
+    """The LoRAs or weights that each point's engine is given."""
     environment = os.environ | {"PYTHONPATH": str(ROOT), "HF_HUB_OFFLINE": str(int(offline))}
     command = [sys.executable, "-c", PLAN, *job.arguments(*DEMO, *overrides)]
     return json.loads(subprocess.check_output(command, env=environment))
@@ -70,6 +71,19 @@ def test_a_hub_model_stays_at_the_commit_that_the_run_began_with(job, hub):
     assert revision("begun") == first
     second = hub.push({"model_index.json": b"{ }"})
     assert (revision("begun"), revision("later")) == (first, second)
+
+
+@pytest.mark.slow
+def test_hub_weights_stay_at_their_commit_and_only_their_own_files_are_fetched(job, hub):
+    shards = [f"unet/diffusion_pytorch_model-0000{n}-of-00002.safetensors" for n in (1, 2)]
+    others = ["unet/diffusion_pytorch_model.bin", "vae/diffusion_pytorch_model.safetensors"]
+    files = {name: name.encode() for name in ["unet/config.json", *shards, *others]}
+    pinned = [f"owner/style@{hub.push(files)}/unet/config.json"]
+    assert planned(job, "dit.weights=owner/style/unet") == pinned
+    assert sorted(hub.downloads) == ["unet/config.json", *shards]
+    hub.push(files)
+    assert planned(job, "dit.weights=owner/style/unet") == pinned
+    assert planned(job, "dit.weights=owner/style/unet", "output.dir=offline", offline=True) == pinned
 
 
 def test_the_command_that_redoes_a_sample_names_the_pinned_lora(job, hub):

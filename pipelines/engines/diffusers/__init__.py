@@ -1,6 +1,6 @@
 """Any diffusers pipeline that draws from a prompt, with or without input images."""
 
-from pipelines.contract import Engine, EngineKind, Request
+from pipelines.contract import CONDITIONS, Engine, EngineKind, Request
 from pipelines.engines.diffusers.fetching import fetch
 from pipelines.engines.diffusers.options import check
 from pipelines.settings import Task
@@ -21,6 +21,7 @@ KIND = EngineKind(
     load=_load,
     check=check,
     preview=lambda task, request: drawn_prompt(request),
+    conditions=CONDITIONS,
     neutral_options=("offload", "compile", "unused_weights"),
     hub_marker="model_index.json",
     fetch=fetch,

@@ -12,6 +12,7 @@ from diffusers.utils import (
     convert_unet_state_dict_to_peft,
 )
 
+from pipelines.engines.diffusers.components import DENOISERS
 from pipelines.engines.diffusers.lora import find_file, split_scale
 from pipelines.engines.diffusers.lora_files import Tensors, plain_layer, read_lora
 from pipelines.engines.weights import require_all_weights
@@ -41,6 +42,12 @@ def replace_loras(pipe: DiffusionPipeline, entries: Sequence[str], unused: Seque
             raise SettingsError(f"dit.lora={entry} cannot be loaded: {error}") from error
     if scales:
         pipe.set_adapters(list(scales), list(scales.values()))
+
+
+def changes_encoders(pipe: DiffusionPipeline) -> bool:
+    """Whether any component but the denoiser has a LoRA on."""
+    owners = pipe.get_list_adapters() if hasattr(pipe, "get_list_adapters") else {}
+    return any(adapters for owner, adapters in owners.items() if owner not in DENOISERS)
 
 
 def _load(pipe: DiffusionPipeline, file: Path, adapter: str, what: str, unused: tuple[str, ...]) -> None:

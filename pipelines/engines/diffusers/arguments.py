@@ -13,7 +13,8 @@ from PIL import Image
 
 from pipelines.contract import Overrides, Request, Size
 from pipelines.engines.diffusers import drawn_prompt
-from pipelines.engines.diffusers.loading import IMAGE_ARGUMENTS, denoiser_of
+from pipelines.engines.diffusers.classes import IMAGE_ARGUMENTS, control_argument
+from pipelines.engines.diffusers.loading import denoiser_of
 from pipelines.engines.diffusers.options import Options, dit_of
 from pipelines.settings import Task
 from prompt_utils.errors import RowError, SettingsError
@@ -22,6 +23,12 @@ from prompt_utils.errors import RowError, SettingsError
 _SEVERAL_IMAGES = re.compile("Flux2|EditPlus|QwenImage21|ZImageOmni|GlmImage|Ideogram46|BriaFibo2")
 # Editors known to give every prompt of a batch the same references, with no noise in common.
 _SHARED_IMAGES = re.compile("Flux2(Klein)?Pipeline")
+# Those known to give each prompt of a batch its own mask and control picture. Others read a list otherwise.
+_OWN_CONDITIONS = re.compile(
+    "((StableDiffusion(XL)?|Flux)(ControlNet)?(Img2Img|Inpaint)?|QwenImage(ControlNet|Inpaint)|ZImageInpaint)"
+    "Pipeline"
+)
+_ASPECT_TOLERANCE = 0.02  # For a mask that was scaled, and rounded.
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,6 +58,17 @@ class Arguments:
             for name, parameter in inspect.signature(pipe.__call__).parameters.items()
             if parameter.kind is not parameter.VAR_KEYWORD
         }
+        # Some refuse `1` where they take `1.0`.
+        whole = [
+            n
+            for n, value in self._fixed.items()
+            if (type(value), type(self._defaults.get(n))) == (int, float)
+        ]
+        self._fixed |= {name: float(self._fixed[name]) for name in whole}
+        self._conditions = {
+            role: "mask_image" if role == "mask" else str(control_argument(type(pipe), task))
+            for role in task.conditions
+        }
         self._config = getattr(denoiser_of(pipe), "config", {})
         self._embeds_guidance = any(map(self._config.get, ("guidance_embeds", "time_cond_proj_dim")))
         self._guidance = self._guidance_argument()
@@ -76,6 +94,8 @@ class Arguments:
         self._check(values)
         if len(images) > 1 and (self._repaints or not _SEVERAL_IMAGES.search(self._name)):
             raise RowError(f"too many images: {self._name} takes one, and the row has {len(images)}.")
+        if request.mask:
+            _require_same_shape(request.mask, images[0])
         typed_size = values.size
         size = typed_size or self._unasked_size(request)
         values = replace(values, size=size)
@@ -86,6 +106,8 @@ class Arguments:
             group = values, images[0].size
         elif images:
             group = (values, *map(id, images)) if _SHARED_IMAGES.search(self._name) else None
+        if self._conditions and not _OWN_CONDITIONS.fullmatch(self._name):
+            group = None
         pixels = math.prod(size or (images[0].size if images else self.default_size))
         return Drawing(request, drawn_prompt(request), values, images, group, pixels, typed_size)
 
@@ -104,6 +126,8 @@ class Arguments:
             call[self._image] = each([drawing.images[0] for drawing in batch])
         elif images:
             call[self._image] = list(images) if _SEVERAL_IMAGES.search(self._name) else images[0]
+        for role, argument in self._conditions.items():
+            call[argument] = each([getattr(drawing.request, role) for drawing in batch])
         if values.size and "width" in self._defaults:
             call["width"], call["height"] = values.size
             if "max_area" in self._defaults:  # Kontext would scale the size to this area.
@@ -166,10 +190,12 @@ class Arguments:
         return max(latent, processor.get("vae_scale_factor", 1))
 
     def _unasked_size(self, request: Request) -> Size | None:
-        """The AR stage's choice or the repainted image's size. Nobody typed these, so they may round."""
+        """The AR stage's choice, or an input picture's size. Nobody typed these, so they may round."""
         size = request.thought.size if request.thought and self._takes_size else None
-        if size is None and self._repaints and request.images:
+        if size is None and request.images and (self._repaints or request.mask):
             size = request.images[0].size
+        if size is None and request.control and self._takes_size:
+            size = request.control.size
         return None if size is None else self._round_down(size)
 
     def _round_down(self, size: Size) -> Size:
@@ -220,3 +246,10 @@ class Arguments:
                 f"unsupported negative_prompt: {name} ignores it without classifier-free guidance. "
                 f"Remove it, or raise {'dit.options.true_cfg_scale' if embedded else 'dit.guidance'}."
             )
+
+
+def _require_same_shape(mask: Image.Image, image: Image.Image) -> None:
+    """The pipeline would stretch it, and repaint another part than was meant."""
+    if not math.isclose(mask.width * image.height, image.width * mask.height, rel_tol=_ASPECT_TOLERANCE):
+        sizes = f"it is {mask.width}x{mask.height}, and the picture {image.width}x{image.height}"
+        raise RowError(f"mask of another shape: {sizes}.")

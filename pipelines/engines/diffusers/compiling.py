@@ -41,6 +41,10 @@ class Compiler:
                 self.give_up()
         return torch.compiler.set_stance("force_eager") if self._marked and not self.active else nullcontext()
 
+    def follow(self, denoiser: Any) -> None:
+        """Go on with another denoiser of the same class. Torch keeps the compiled code for its blocks."""
+        self._denoiser, self._marked, self.active = denoiser, False, False
+
     def restart(self) -> None:
         """Go back to eager blocks, and wait again."""
         self.active = False

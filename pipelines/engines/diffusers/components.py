@@ -3,7 +3,7 @@
 import json
 import re
 import shutil
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -23,6 +23,7 @@ DENOISERS = ("transformer", "unet")
 _MADE_FOR_FLOAT16 = re.compile("UNet|PixArt|HunyuanDiT|AuraFlow")  # Later denoisers use bfloat16.
 # A text encoder is often a whole model's checkpoint, loaded by the class that leaves off its head.
 _HEADS = ("lm_head.", "text_projection.")
+_FROM_PRETRAINED = ModelMixin.from_pretrained.__func__  # Which `strict_loading` replaces.
 
 
 def default_dtype(folder: Path, variant: str | None, device: torch.device) -> torch.dtype:
@@ -48,36 +49,40 @@ def loaded_bytes(folders: Sequence[Path], variant: str | None, dtype: torch.dtyp
 
 
 @contextmanager
-def strict_loading(model: str, unused: Sequence[str]) -> Iterator[None]:
+def strict_loading(model: str, unused: Sequence[str], load_denoiser: Callable[..., Any]) -> Iterator[None]:
     """Inside this block, each component loads all of its weights or raises SettingsError.
 
     A pipeline's `from_pretrained` has no argument for this, and discards its components' reports.
+    `load_denoiser` is given the class, the folder and the arguments with which the denoiser would load.
     """
     load_encoder = PreTrainedModel.from_pretrained.__func__
-    load_model = ModelMixin.from_pretrained.__func__
 
-    def blame(folder: str) -> dict[str, Any]:
-        return {
-            "what": f"dit.model={model}, {Path(folder).name}",
-            "stage": "dit",
-            "unused": (*_HEADS, *unused),
-        }
+    def name_of(folder: str) -> str:
+        return f"dit.model={model}, {Path(folder).name}"
 
     def from_transformers(cls: type, folder: str, **arguments: Any) -> Any:
         arguments["use_kernels"] = False  # Transformers would fetch code from the hub, and run it.
-        return weights.load_strictly(load_encoder.__get__(cls), folder, **blame(folder), **arguments)
+        blame = {"what": name_of(folder), "stage": "dit", "unused": (*_HEADS, *unused)}
+        return weights.load_strictly(load_encoder.__get__(cls), folder, **blame, **arguments)
 
     def from_diffusers(cls: type, folder: str, **arguments: Any) -> Any:
-        with _without_wrappers(Path(folder), arguments.get("variant")) as plain:
-            loaded, report = load_model(cls, str(plain), **arguments, output_loading_info=True)
-        weights.require_all_weights(report, loaded, **blame(folder))
-        return loaded
+        if Path(folder).name in DENOISERS:
+            return load_denoiser(cls, Path(folder), arguments)
+        return load_model(cls, Path(folder), name_of(folder), unused, **arguments)
 
     with (
         patch.object(PreTrainedModel, "from_pretrained", classmethod(from_transformers)),
         patch.object(ModelMixin, "from_pretrained", classmethod(from_diffusers)),
     ):
         yield
+
+
+def load_model(cls: type, folder: Path, what: str, unused: Sequence[str], **arguments: Any) -> Any:
+    """One of diffusers' own models, with all of its weights."""
+    with _without_wrappers(folder, arguments.get("variant")) as plain:
+        loaded, report = _FROM_PRETRAINED(cls, str(plain), **arguments, output_loading_info=True)
+    weights.require_all_weights(report, loaded, what=what, stage="dit", unused=unused)
+    return loaded
 
 
 def _weight_files(folder: Path, variant: str | None) -> list[Path]:

@@ -1,11 +1,11 @@
 """Rearrange convolutional models so that a CPU computes the same pictures with less work."""
 
+from collections.abc import Iterable
 from functools import partial
 from itertools import pairwise
 from typing import Any
 
 import torch
-from diffusers import DiffusionPipeline
 from diffusers.models.upsampling import Upsample2D
 from torch import nn
 from torch.nn.functional import conv_transpose2d, pad
@@ -14,8 +14,8 @@ _AUTOENCODERS = ("AutoencoderKL", "AutoencoderKLFlux2", "AutoencoderTiny")
 _LATENTS_AT_ONCE = 2048  # Positions, each some 64 pixels. More would push a decoder's layers out of cache.
 
 
-def tune_for_cpu(pipe: DiffusionPipeline) -> None:
-    for model in pipe.components.values():
+def tune_for_cpu(models: Iterable[Any]) -> None:
+    for model in models:
         name = type(model).__name__
         if name not in (*_AUTOENCODERS, "UNet2DConditionModel") or getattr(model, "is_quantized", False):
             continue

@@ -19,7 +19,9 @@ from pipelines.engines.diffusers.tokens import Reading, TokenWatch
 _TEXT_ARGUMENT = re.compile(r"(negative_)?prompt(_\d)?")
 _EMBEDDING_BYTES = 256 * 2**20
 # These pad every prompt to one length, and their encoders are too small for one prompt to keep a device busy.
-_ENCODES_TOGETHER = re.compile("(StableDiffusion|StableDiffusionXL|SanaSprint)(Img2Img)?Pipeline")
+_ENCODES_TOGETHER = re.compile(
+    "(StableDiffusion|StableDiffusionXL|SanaSprint)(ControlNet)?(Img2Img|Inpaint)?Pipeline"
+)
 
 _Encoded = tuple[Any, list[Reading]]
 
@@ -48,6 +50,7 @@ class Encoders:
             _EMBEDDING_BYTES, lambda result: 1024 + sum(t.nbytes for t in tensors_in(result))
         )
         self._memos = [self._prompts]
+        self._loras: list[str] = []  # Those that were on the text encoders for what is remembered.
         if self.per_row:
             self._original = pipe.encode_prompt
             self._signature = inspect.signature(pipe.encode_prompt)
@@ -72,6 +75,11 @@ class Encoders:
     def forget(self) -> None:
         for memo in self._memos:
             memo.clear()
+
+    def forget_unless_made_with(self, loras: list[str]) -> None:
+        if loras != self._loras:
+            self.forget()
+            self._loras = loras
 
     def _remember(self, model: Any, method: str, capacity: int) -> None:
         self._memos.append(Memo(capacity))

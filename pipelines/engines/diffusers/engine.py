@@ -1,5 +1,6 @@
 """Stream requests through a pipeline, in batches that shrink when they fail."""
 
+import gc
 import logging
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator
@@ -11,14 +12,15 @@ from PIL import Image
 
 from pipelines.contract import Request, Result
 from pipelines.engines.devices import find_devices, is_out_of_memory
-from pipelines.engines.diffusers.adapters import replace_loras
+from pipelines.engines.diffusers.adapters import changes_encoders, replace_loras
 from pipelines.engines.diffusers.arguments import Arguments, Drawing
 from pipelines.engines.diffusers.batching import Batcher, default_batch_size
 from pipelines.engines.diffusers.compiling import Compiler
 from pipelines.engines.diffusers.encoding import Encoders, Unbatchable, UnevenPrompts
-from pipelines.engines.diffusers.loading import denoiser_of, load_pipeline, memory_advice
+from pipelines.engines.diffusers.loading import denoiser_of, load_pipeline, memory_advice, swap_denoiser
 from pipelines.engines.diffusers.options import Options, dit_of
 from pipelines.engines.diffusers.results import WRONG_SIZE, read_results
+from pipelines.engines.diffusers.schedulers import scheduler_for
 from pipelines.engines.halving import BatchLimit
 from pipelines.settings import Task
 from prompt_utils.errors import RowError, SettingsError
@@ -35,19 +37,32 @@ class _Failure:
     refusal: bool  # Pipelines check their arguments with ValueError.
 
 
+def _assembly(task: Task) -> Hashable:
+    """What decides a pipeline's class and its components, beside the settings that a worker loads it by."""
+    return task.preset.takes_images, task.conditions, dit_of(task).controlnet
+
+
 class DiffusersEngine:
     def __init__(self, task: Task) -> None:
         self._devices = find_devices(task.platform, dit_of(task).devices, "dit.devices")
-        self.pipe = load_pipeline(task, self._devices)
+        self._load(task)
+
+    def _load(self, task: Task) -> None:
+        self.pipe, self._denoisers = load_pipeline(task, self._devices)
+        self._weights, self._own_scheduler = dit_of(task).weights, getattr(self.pipe, "scheduler", None)
         self._encoders = Encoders(self.pipe)
         self._compiler = Compiler(denoiser_of(self.pipe), task)
         self._loras: list[str] | None = []  # None after a change that failed halfway.
         self._vae_dtype = getattr(getattr(self.pipe, "vae", None), "dtype", None)
-        self._batches = self._encoders.per_row
+        self._loaded_for: Hashable = _assembly(task)  # None after a change that failed halfway.
 
     def stream(self, requests: Iterable[Request], task: Task) -> Iterator[Result]:
+        self._use_models(task)
         self._task = task
+        if (scheduler := scheduler_for(dit_of(task), self._own_scheduler)) is not None:
+            self.pipe.scheduler = scheduler
         self._arguments = Arguments(self.pipe, task)
+        self._batches = self._encoders.per_row
         self._limits: dict[int, BatchLimit] = {}  # By pixels per image.
         self._has_drawn = False
         self._use_loras(list(dit_of(task).lora or ()))
@@ -72,13 +87,33 @@ class DiffusersEngine:
         if torch.accelerator.is_available():
             clear_device_cache(garbage_collection=True)
 
+    def _use_models(self, task: Task) -> None:
+        """Another point of the sweep may have other weights, or need another class of pipeline."""
+        weights, devices = dit_of(task).weights, self._devices
+        if self._loaded_for == _assembly(task) and weights == self._weights:
+            return
+        if self._loaded_for == _assembly(task) and self._denoisers:
+            self._loaded_for = None
+            if self._loras != []:
+                replace_loras(self.pipe, [])
+            self._compiler.follow(None)
+            swap_denoiser(self.pipe, self._denoisers, task, devices)
+            self._compiler.follow(denoiser_of(self.pipe))
+            self._weights, self._loras, self._loaded_for = weights, [], _assembly(task)
+        else:
+            self.close()
+            gc.collect()
+            self._devices, self._loaded_for = devices, None
+            self._load(task)
+
     def _use_loras(self, loras: list[str]) -> None:
         if loras != self._loras:
             self._loras = None
             self._compiler.restart()
-            self._encoders.forget()  # A LoRA may change the text encoders too.
             replace_loras(self.pipe, loras, Options.of(dit_of(self._task)).unused_weights)
             self._loras = loras
+        # Remembered prompts hold for as long as the text encoders are the same.
+        self._encoders.forget_unless_made_with(loras if changes_encoders(self.pipe) else [])
 
     def _plan(self, request: Request) -> Drawing:
         if self._task.preset.takes_images and not request.images:
@@ -139,7 +174,10 @@ class DiffusersEngine:
         """A row is to blame only if a plain one can still be drawn."""
         size = dit_of(self._task).fixed_size or self._arguments.default_size
         images = [Image.new("RGB", size, "gray")] if self._task.preset.takes_images else []
-        failure = self._attempt([self._arguments.plan(Request((0, 0), 0, "a circle", images))])
+        plain = Request((0, 0), 0, "a circle", images)
+        for role in self._task.conditions:
+            setattr(plain, role, Image.new("L" if role == "mask" else "RGB", size, "white"))
+        failure = self._attempt([self._arguments.plan(plain)])
         if not isinstance(failure, _Failure):
             return
         name = type(self.pipe).__name__

@@ -1,7 +1,9 @@
 """From a hub id or folder to a pipeline of the right class on its devices."""
 
+import gc
 import inspect
-import re
+import weakref
+from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,38 +14,77 @@ from diffusers import DiffusionPipeline
 from safetensors import SafetensorError
 
 from pipelines.engines.devices import require_main_memory, weights_must_fit
+from pipelines.engines.diffusers.classes import cannot_serve, choose_class, serves
 from pipelines.engines.diffusers.components import DENOISERS, default_dtype, loaded_bytes, strict_loading
 from pipelines.engines.diffusers.cpu import tune_for_cpu
+from pipelines.engines.diffusers.models import DenoiserLoader, load_controlnet
 from pipelines.engines.diffusers.options import QUANTIZATIONS, Options, dit_of
 from pipelines.engines.diffusers.repairs import repair
-from pipelines.settings import Task
+from pipelines.settings import DitSettings, Task
 from prompt_utils.errors import SettingsError
 
-IMAGE_ARGUMENTS = ("image", "images", "reference_images")
-
-_NEEDS_AN_IMAGE = re.compile("Img2Img|I2I|Edit|Pix2Pix|Inpaint|Fill|Upscale|Refiner|Layered")
 _LOAD_ARGUMENTS = {"variant", "use_safetensors", "custom_pipeline", "custom_revision", "disable_mmap"}
 
 
-def load_pipeline(task: Task, devices: list[torch.device]) -> DiffusionPipeline:
+def load_pipeline(task: Task, devices: list[torch.device]) -> tuple[DiffusionPipeline, DenoiserLoader | None]:
+    """With the means to give it another denoiser, unless that takes loading it again."""
     dit = dit_of(task)
-    offload = Options.of(dit).offload
+    loaders: list[DenoiserLoader] = []
+
+    def load_denoiser(*call: Any) -> Any:
+        loaders.append(DenoiserLoader(*call))
+        return loaders[-1].load(dit)
+
     with weights_must_fit(f"dit.model={dit.model}", memory_advice(task)):
-        pipe = _from_pretrained(task, devices)
-        if not _serves(type(pipe), task):
-            raise SettingsError(_cannot_serve(type(pipe).__name__, task))
+        pipe = _from_pretrained(task, devices, load_denoiser)
+        if not serves(type(pipe), task):
+            raise cannot_serve(type(pipe).__name__, task)
+        if dit.weights and len(loaders) != 1:
+            raise SettingsError("dit.weights needs a pipeline with one transformer or unet. Remove it.")
         pipe.set_progress_bar_config(disable=True)
         repair(pipe)
-        if task.platform == "cpu":
-            tune_for_cpu(pipe)
-        elif offload:
-            # Loading a LoRA calls this method again with no device, which would mean the first card.
-            method = f"enable_{offload}_cpu_offload"
-            setattr(pipe, method, partial(getattr(pipe, method), device=devices[0]))
-            getattr(pipe, method)()
-        elif len(devices) == 1:
-            pipe.to(devices[0])
-    return pipe
+        _place(pipe, pipe.components.values(), task, devices)
+    can_swap = len(loaders) == len(devices) == 1 and not _lends_layers(pipe)
+    return pipe, loaders[0] if can_swap else None
+
+
+def swap_denoiser(
+    pipe: DiffusionPipeline, loader: DenoiserLoader, task: Task, devices: list[torch.device]
+) -> None:
+    """The old one is let go first, so this needs no more memory than the first load did."""
+    dit, name = dit_of(task), loader.folder.name
+    pipe.remove_all_hooks()
+    old = weakref.ref(getattr(pipe, name))
+    pipe.register_modules(**{name: None})
+    if old() is not None:  # Compiled blocks and hooks refer to their own modules.
+        gc.collect()
+    with weights_must_fit(f"dit.weights={dit.weights}", memory_advice(task)):
+        with _quantizing_on(devices[0], dit):
+            pipe.register_modules(**{name: loader.load(dit)})
+        _place(pipe, [getattr(pipe, name)], task, devices)
+
+
+def _place(pipe: DiffusionPipeline, new: Iterable[Any], task: Task, devices: list[torch.device]) -> None:
+    if task.platform == "cpu":
+        tune_for_cpu(new)
+    elif offload := Options.of(dit_of(task)).offload:
+        # Loading a LoRA calls this method again with no device, which would mean the first card.
+        method = f"enable_{offload}_cpu_offload"
+        setattr(pipe, method, partial(getattr(type(pipe), method), pipe, device=devices[0]))
+        getattr(pipe, method)()
+    elif len(devices) == 1:
+        pipe.to(devices[0])
+
+
+def _lends_layers(pipe: DiffusionPipeline) -> bool:
+    """Z-Image's ControlNet takes some of the denoiser's layers for its own."""
+    controlnet = getattr(pipe, "controlnet", None)
+    return controlnet is not None and not set(controlnet.modules()).isdisjoint(denoiser_of(pipe).modules())
+
+
+def _quantizing_on(device: torch.device, dit: DitSettings) -> Any:
+    """Quantized weights land on the current device, and 8-bit ones cannot be moved."""
+    return torch.accelerator.device_index(device.index if dit.quantization else None)
 
 
 def memory_advice(task: Task) -> str:
@@ -52,14 +93,16 @@ def memory_advice(task: Task) -> str:
     return "Try dit.options.offload=model or sequential, dit.quantization or more dit.devices."
 
 
-def _from_pretrained(task: Task, devices: list[torch.device]) -> DiffusionPipeline:
+def _from_pretrained(
+    task: Task, devices: list[torch.device], load_denoiser: Callable[..., Any]
+) -> DiffusionPipeline:
     dit = dit_of(task)
     options = Options.of(dit)
     source = {"revision": dit.revision, "trust_remote_code": task.trust_remote_code}
     variant = options.load.get("variant")
     try:
         index = DiffusionPipeline.load_config(dit.model, revision=dit.revision)
-        loader = _choose_class(index, options, task)
+        loader = choose_class(index, task)
         _check_load_arguments(options, index, loader)
         folder = Path(str(dit.model))
         if not folder.is_dir():
@@ -69,15 +112,16 @@ def _from_pretrained(task: Task, devices: list[torch.device]) -> DiffusionPipeli
             components = [folder / name for name in index.keys() - options.load.keys()]
             require_main_memory(loaded_bytes(components, variant, dtype))
         arguments = {"dtype": dtype, **source, **options.load}
+        if dit.controlnet:
+            arguments["controlnet"] = load_controlnet(dit, dtype)
         if dit.quantization:
             arguments["quantization_config"] = _quantization(dit.quantization, dtype, index)
         if len(devices) > 1:
             free = {device.index: torch.accelerator.get_memory_info(device)[0] for device in devices}
             arguments |= {"device_map": "balanced", "max_memory": free}
         with (
-            # Quantized weights land on the current device, and 8-bit ones cannot be moved.
-            torch.accelerator.device_index(devices[0].index if dit.quantization else None),
-            strict_loading(str(dit.model), options.unused_weights),
+            _quantizing_on(devices[0], dit),
+            strict_loading(str(dit.model), options.unused_weights, load_denoiser),
         ):
             return loader.from_pretrained(str(folder), **arguments)
     except SettingsError:
@@ -90,47 +134,6 @@ def _from_pretrained(task: Task, devices: list[torch.device]) -> DiffusionPipeli
 
 def denoiser_of(pipe: DiffusionPipeline) -> Any:
     return next((getattr(pipe, name) for name in DENOISERS if getattr(pipe, name, None) is not None), None)
-
-
-def _choose_class(index: dict[str, Any], options: Options, task: Task) -> Any:
-    if options.pipeline:
-        if not hasattr(diffusers, options.pipeline):
-            raise SettingsError(f"dit.options.pipeline={options.pipeline} is not a class of diffusers.")
-        return getattr(diffusers, options.pipeline)
-    name = index["_class_name"]
-    if not isinstance(name, str) or "custom_pipeline" in options.load:
-        return DiffusionPipeline  # The code comes with the checkpoint.
-    if not hasattr(diffusers, name):
-        raise SettingsError(f"diffusers {diffusers.__version__} has no {name}. Upgrade diffusers.")
-    # AutoPipeline comes last: it imports every pipeline, which takes seconds, and it misses some.
-    for sibling in (name, name.replace("Pipeline", "Img2ImgPipeline"), name.replace("Img2Img", "")):
-        if hasattr(diffusers, sibling) and _serves(getattr(diffusers, sibling), task):
-            return getattr(diffusers, sibling)
-    from diffusers.pipelines import auto_pipeline as auto
-
-    text2img, img2img = auto.AUTO_TEXT2IMAGE_PIPELINES_MAPPING, auto.AUTO_IMAGE2IMAGE_PIPELINES_MAPPING
-    wanted = img2img if task.preset.takes_images else text2img
-    for classes in (text2img, img2img, auto.AUTO_INPAINT_PIPELINES_MAPPING):
-        for family, member in classes.items():
-            if member.__name__ == name and family in wanted:
-                return wanted[family]
-    raise SettingsError(_cannot_serve(name, task))
-
-
-def _serves(pipeline: type, task: Task) -> bool:
-    parameters = inspect.signature(pipeline.__call__).parameters.keys()
-    if not parameters >= {"prompt", "generator"} or "num_frames" in parameters:
-        return False
-    if task.preset.takes_images:
-        return not parameters.isdisjoint(IMAGE_ARGUMENTS)
-    return not _NEEDS_AN_IMAGE.search(pipeline.__name__)
-
-
-def _cannot_serve(name: str, task: Task) -> str:
-    return (
-        f"dit.model={dit_of(task).model} is a {name}, which cannot do {task.preset.modality}. "
-        "Choose another model, or name a diffusers class that can in dit.options.pipeline."
-    )
 
 
 def _check_load_arguments(options: Options, index: dict[str, Any], loader: type) -> None:

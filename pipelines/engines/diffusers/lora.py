@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Self
 
 from prompt_utils.errors import SettingsError
 
@@ -28,7 +29,7 @@ class HubLora:
     file: str | None
 
     @classmethod
-    def named(cls, source: str) -> "HubLora | None":
+    def named(cls, source: str) -> Self | None:
         """None for a local path, whether or not it exists."""
         parts = Path(source).parts
         if source.startswith(("/", ".", "~")) or len(parts) < 2 or os.path.exists(source):

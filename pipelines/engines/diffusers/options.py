@@ -1,8 +1,13 @@
 """`dit.options`, and the settings that can be refused before anything is loaded."""
 
+import difflib
+import re
 from dataclasses import dataclass, field
+from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
+from pipelines.engines.diffusers.weight_files import HubWeights, files_of_model, find_weights
 from pipelines.settings import DitSettings, Task
 from prompt_utils.errors import SettingsError
 
@@ -17,6 +22,8 @@ OFFLOADS = ("model", "sequential")
 _TAKEN = {
     "prompt": "prompt or data.path",
     "image": "data.image_column",
+    "mask_image": "data.mask_column",
+    "control_image": "data.control_column",
     "generator": "seed",
     "latents": "seed",
     "num_images_per_prompt": "samples",
@@ -37,12 +44,13 @@ class Options:
     compile: bool | None = None  # None: once the job has run long enough to repay it.
     unused_weights: list[str] = field(default_factory=list)  # Prefixes of weights that may be left over.
     load: dict[str, Any] = field(default_factory=dict)  # For `from_pretrained`.
+    scheduler: dict[str, Any] = field(default_factory=dict)  # For the scheduler's `from_config`.
     call: dict[str, Any] = field(default_factory=dict)  # Every other key: for the pipeline's call.
 
     @classmethod
     def of(cls, dit: DitSettings) -> "Options":
         call = dict(dit.options)
-        names = ("pipeline", "offload", "compile", "unused_weights", "load")
+        names = ("pipeline", "offload", "compile", "unused_weights", "load", "scheduler")
         own = {name: call.pop(name) for name in names if name in call}
         return cls(**own, call=call)
 
@@ -68,6 +76,11 @@ def check(task: Task) -> None:
         raise SettingsError(f"dit.options.compile={options.compile}: choose from true, false, null.")
     if not isinstance(options.load, dict):
         raise SettingsError("dit.options.load holds named arguments, as in dit.options.load.variant=fp16.")
+    if not isinstance(options.scheduler, dict):
+        raise SettingsError(
+            "dit.options.scheduler holds named arguments, such as use_karras_sigmas. "
+            "Name the class in dit.scheduler."
+        )
     unused = options.unused_weights
     if not (isinstance(unused, list) and all(prefix and isinstance(prefix, str) for prefix in unused)):
         raise SettingsError("dit.options.unused_weights is a list of the starts of names, as in [ema.].")
@@ -81,3 +94,32 @@ def check(task: Task) -> None:
         raise SettingsError("dit.options.offload works with one device. Remove it, or shorten dit.devices.")
     for name in sorted(options.call.keys() & _TAKEN.keys()):
         raise SettingsError(f"dit.options.{name} is set by the engine. Use {_TAKEN[name]}.")
+    _check_models(task, options)
+    if dit.scheduler:
+        _check_scheduler(dit.scheduler)
+
+
+def _check_models(task: Task, options: Options) -> None:
+    dit = dit_of(task)
+    if dit.controlnet and "control" not in task.conditions:
+        raise SettingsError(
+            "dit.controlnet needs a picture to follow. Name its column in data.control_column."
+        )
+    if dit.controlnet and len(dit.devices or ()) > 1:
+        raise SettingsError("dit.controlnet works with one device. Shorten dit.devices.")
+    for name, source in dit.added_models.items():
+        if not HubWeights.named(source):
+            files_of_model(find_weights(source), options.load.get("variant"), f"dit.{name}={source}")
+
+
+def _check_scheduler(name: str) -> None:
+    """The names are read from the library's index, since importing it takes seconds."""
+    if (library := find_spec("diffusers")) is None:
+        return
+    index = Path(str(library.origin)).with_name("schedulers") / "__init__.py"
+    known = sorted(set(re.findall(r'"(\w+Scheduler)"', index.read_text("utf-8"))))
+    if name not in known:
+        close = [each for each in known if each.lower().startswith(name.lower())]
+        close = close[:4] or difflib.get_close_matches(name, known)
+        advice = f"Did you mean {' or '.join(close)}?" if close else "Name one such as DDIMScheduler."
+        raise SettingsError(f"dit.scheduler={name} is not a scheduler class of diffusers. {advice}")

@@ -26,6 +26,8 @@ def read_results(output: Any, batch: Sequence[Drawing], readings: list[list[Read
         key, asked = drawing.request.key, drawing.typed_size
         image = Image.fromarray(array.squeeze(2) if array.shape[2] == 1 else array)
         warnings = cut_warnings(read, drawing.prompt, drawing.values.negative_prompt)
+        if drawing.request.mask and not any(drawing.request.mask.histogram()[128:]):
+            warnings.append("empty mask: no part of it is white, so nothing was repainted")
         if nan:
             results.append(Result(key, error=_NAN))
         elif unsafe:
