@@ -22,6 +22,7 @@ examples:
   COMMAND +modality=text2img model=flux2_klein data.path=prompts.jsonl samples=4
   COMMAND +modality=img2text model=qwen3_vl data.path=photos/ prompt="Describe it."
   COMMAND -m +modality=text2img model=demo dit.guidance=1,3,5 output.dir=outputs/sweep
+  COMMAND -m +modality=text2img model=sdxl 'dit.weights=train/checkpoint-*/unet' data.path=prompts.jsonl
 
 exit codes: 0 done, 1 fatal, 2 bad settings or input, 3 done with failed rows"""
 
@@ -30,7 +31,7 @@ def parse_arguments(arguments: Sequence[str]) -> tuple[Invocation, argparse.Name
     parser = argparse.ArgumentParser(prog=program("generate"), description=__doc__, add_help=False)
     parser.add_argument("overrides", nargs="*", metavar="key=value")
     parser.add_argument("-h", "--help", action="store_true", help="show this text")
-    parser.add_argument("-m", "--multirun", action="store_true", help="sweep over comma-separated values")
+    parser.add_argument("-m", "--multirun", action="store_true", help="sweep over listed values and globs")
     parser.add_argument("-c", "--cfg", choices=["job"], help="show the composed settings and exit")
     parser.add_argument(
         "-cd",

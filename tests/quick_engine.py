@@ -42,7 +42,8 @@ class QuickEngine:
         stage = task.ar or task.dit
         size = task.window if stage.options.get("fills_its_window") else stage.batch_size or 1
         while batch := list(itertools.islice(requests, size)):
-            note("batch", stage=task.topology, keys=[request.key for request in batch])
+            keys, weights = [request.key for request in batch], task.dit and task.dit.weights
+            note("batch", stage=task.topology, keys=keys, weights=weights)
             if delay := float(os.environ.get("ENGINE_DELAY", 0)):
                 time.sleep(delay)
             for result in [self.answer(request, task) for request in reversed(batch)]:

@@ -2,6 +2,7 @@
 
 import sys
 from inspect import signature
+from pathlib import Path
 
 import diffusers
 import torch
@@ -15,7 +16,10 @@ def main(out: str, model: str, prompts: str, *settings: str) -> None:
     rows, device = read_rows(prompts), "cuda" if torch.cuda.is_available() else "cpu"
     edits = "image" in rows[0]
     loader = diffusers.AutoPipelineForImage2Image if edits else diffusers.AutoPipelineForText2Image
-    pipeline = loader.from_pretrained(model, torch_dtype=getattr(torch, options["dtype"])).to(device)
+    dtype, parts = getattr(torch, options["dtype"]), {}
+    if weights := options.get("weights"):
+        parts[Path(weights).name] = diffusers.AutoModel.from_pretrained(weights, torch_dtype=dtype)
+    pipeline = loader.from_pretrained(model, torch_dtype=dtype, **parts).to(device)
     pipeline.set_progress_bar_config(disable=True)
     for name in {"unet", "vae"} & pipeline.components.keys():
         pipeline.components[name].to(memory_format=torch.channels_last)

@@ -90,6 +90,8 @@ def _describe_job(verdict: Verdict, *, is_point: bool) -> Iterator[str]:
     for name, stage in task.stages.items():
         missing = "" if is_installed(str(stage.engine)) else " (not installed here)"
         yield f"  {name}: {redact_urls(stage.model or 'no model')} on {stage.engine}{missing}"
+    for name, source in task.dit.added_models.items() if task.dit else ():
+        yield f"  dit.{name}: {source}"
     if reused := find_reusable(draft, required=not is_point):
         yield f"  reuses: {reused.directory}"
     try:

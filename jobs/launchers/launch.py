@@ -1,16 +1,36 @@
 """Carrying out a command line: preview it, submit it to Slurm, or run it on Ray or here."""
 
+import sys
 from collections.abc import Sequence
 
 from jobs.launchers.cluster import on_platform
 from jobs.launchers.local import Launched, run_here
 from jobs.plan.drafts import draft_all
+from jobs.plan.globs import deleted_match
 from jobs.plan.points import Invocation, Point, expand
 from jobs.plan.resume import Verdict, examine
+from jobs.plan.sweeps import passed_over, sweep_root
+from prompt_utils.errors import SettingsError
 
 
 def launch(invocation: Invocation) -> Launched:
-    points = expand(invocation)
+    while True:
+        points = expand(invocation)
+        for line in passed_over(points):
+            print(line, file=sys.stderr)
+        if not any(point.is_ready for point in points):
+            print("No checkpoint is ready, so there is nothing to run.")
+            return Launched(sweep_root(points))
+        try:
+            return _launch(invocation, points)
+        except (SettingsError, FileNotFoundError):
+            # Hashing large checkpoints takes minutes, in which their trainer may delete the oldest.
+            ready = (value for point in points if point.is_ready for value in point.varied)
+            if not any(deleted_match(value, value.globs) for value in ready):
+                raise
+
+
+def _launch(invocation: Invocation, points: Sequence[Point]) -> Launched:
     config = points[0].config
     if config.launcher == "slurm":
         from jobs.launchers import slurm, slurm_setup, slurm_site

@@ -7,10 +7,11 @@ from typing import Any
 
 from jobs.plan import naming
 from jobs.plan.code import forget_code
-from jobs.plan.fingerprint import forget_digests, result_settings
+from jobs.plan.fingerprint import comparable, forget_digests, result_settings
 from jobs.plan.job import Job, resolve
 from jobs.plan.points import Invocation, Point, expand
 from jobs.plan.prefetch import fetched_revision
+from jobs.plan.sweeps import lone_point_name, passed_over, sweep_root
 from jobs.reader.indexing import Indexer, Tasks, stored_layout
 from jobs.reader.layout import Layout
 from jobs.reader.locate import is_on_hub
@@ -63,20 +64,19 @@ def draft_all(invocation: Invocation, points: Sequence[Point] = ()) -> list[Draf
     """`points` spares composing them again."""
     forget_digests()
     forget_code()
-    jobs = [resolve(point, invocation) for point in points or expand(invocation)]
+    points = points or expand(invocation)
+    if not (jobs := [resolve(point, invocation) for point in points if point.is_ready]):
+        raise SettingsError("\n".join(["No checkpoint is ready.", *passed_over(points)]))
     named = {job.config.output.dir for job in jobs}
     if len(named) > 1:
         raise SettingsError("output.dir is the parent of a sweep's points, and must be the same for all.")
-    output = named.pop()
+    output, sweep = named.pop(), sweep_root(points) if invocation.sweep else None
     indexers: dict[str, Indexer] = {}
     drafts, attempt = [], Attempt.current()
     for job in jobs:
         _require_thoughts(job)
         asked = result_settings(job, job.asked)
-        default = (
-            naming.default_sweep_directory(jobs) if invocation.sweep else naming.default_directory(job, asked)
-        )
-        root = open_store(output or default)
+        root = sweep or open_store(output or naming.default_directory(job, asked))
         reading = repr((job.data, job.config.prompt, job.task.preset.modality, job.chat_rules))
         if reading not in indexers:
             data = _at_stored_commit(job.data, root, invocation.sweep)
@@ -125,8 +125,11 @@ def _place_points(root: Store, drafts: Sequence[Draft]) -> list[Draft]:
     """A point keeps its directory when another key starts to vary and would give it a new name."""
     if Run.find(root):
         raise SettingsError(f"{root} holds a single run. Choose another output.dir for a sweep.")
-    named = [root / naming.point_name(draft.job) for draft in drafts]
     runs = {run.directory: run for run in runs_under(root)}
+    if drafts[0].job.point.varied:
+        named = [root / naming.point_name([a.shown for a in draft.job.point.varied]) for draft in drafts]
+    else:
+        named = [root / lone_point_name(drafts[0].job.point, list(runs.values()))]
     spare = [run for run in runs.values() if run.directory not in named]
     with_input = {run.manifest.data["path"]: run for run in runs.values()}
     paths = with_input.keys() & {draft.job.data.path for draft in drafts}
@@ -135,7 +138,9 @@ def _place_points(root: Store, drafts: Sequence[Draft]) -> list[Draft]:
     for draft, directory in zip(drafts, named, strict=True):
         varied = {assignment.shown for assignment in draft.job.point.varied}
         same = [
-            run for run in spare if run.manifest.asked == draft.asked and varied <= {*run.manifest.arguments}
+            run
+            for run in spare
+            if comparable(run.manifest.asked) == draft.asked and varied <= {*run.manifest.arguments}
         ]
         if same and directory not in runs:
             spare.remove(same[0])

@@ -11,7 +11,7 @@ from jobs.plan.job import Job, flatten
 from jobs.reader.settings import NO_COLUMN, READING
 from pipelines.contract import CONDITIONS
 from pipelines.engines import ENGINES, engine_kind
-from pipelines.engines.model_files import local_loras, local_model, sampled_digest
+from pipelines.engines.model_files import local_added_models, local_loras, local_model, sampled_digest
 from pipelines.engines.pins import LORA_PINS
 from pipelines.settings import StageSettings, Task
 from prompt_utils.redaction import without_secrets
@@ -19,7 +19,9 @@ from prompt_utils.redaction import without_secrets
 _NEUTRAL = ("devices", "batch_size", "base_url")
 # These say where the rows are, and each finished row is compared with its input anyway.
 _NEUTRAL_DATA = ("path", "limit", "fetch_urls", "image_root", "revision", *READING)
-_MAY_HOLD_SECRETS = (".options", ".model", ".lora")
+# A run may be told which of these it had found by itself.
+FOUND_COLUMNS = frozenset({"data.prompt_column", "data.system_column"})
+_MAY_HOLD_SECRETS = (".options", ".model", ".lora", ".weights", ".controlnet")
 
 _digest = functools.cache(sampled_digest)
 forget_digests = _digest.cache_clear  # Files may change between two jobs of one notebook.
@@ -65,6 +67,7 @@ def _stage_settings(name: str, stage: StageSettings) -> dict[str, Any]:
     if folder := local_model(stage):
         # A folder is known by what it holds, wherever it was copied to.
         settings |= {"model": folder.name, "files": _digest(folder)}
+    settings |= {f"{setting}_files": _digest(path) for setting, path in local_added_models(stage).items()}
     return settings | {"lora_files": list(map(_digest, local_loras(stage)))}
 
 
@@ -89,4 +92,9 @@ def changed_settings(stored: dict[str, Any], wanted: dict[str, Any]) -> dict[str
         return f"  {key}: {before} in the run, {now} now"
 
     keys = sorted(stored.keys() | wanted.keys())
-    return {key: describe(key) for key in keys if stored.get(key) != wanted.get(key)}
+    # Local weights are known by what they hold, wherever they were moved to.
+    moved = {
+        key for key in ("dit.weights", "dit.controlnet") if f"{key}_files" in stored.keys() & wanted.keys()
+    }
+    moved = {key for key in moved if stored[f"{key}_files"] == wanted[f"{key}_files"]}
+    return {key: describe(key) for key in keys if stored.get(key) != wanted.get(key) and key not in moved}

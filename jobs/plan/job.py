@@ -2,7 +2,6 @@
 
 import os
 from dataclasses import asdict, dataclass, replace
-from glob import glob
 from pathlib import Path
 from typing import Any
 
@@ -205,6 +204,6 @@ def _absolute(path: str | None) -> str | None:
 
 
 def _anchored(name: str | None) -> str | None:
-    """The absolute path, if the name matches anything local. Otherwise it may be a hub id."""
+    """The absolute path, if the name is a local one. Otherwise it may be a hub id."""
     path = _absolute(name)
-    return path if path and (os.path.exists(path) or glob(path, recursive=True)) else name
+    return path if path and os.path.exists(path) else name

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from jobs.plan.job import Job
+from jobs.plan.points import Point
 from jobs.store.manifest import fingerprint_of
 from prompt_utils.redaction import is_secret, redact_urls
 
@@ -46,14 +47,19 @@ def default_directory(job: Job, asked: dict[str, Any]) -> Path:
     return OUTPUTS / f"{_readable_name(job)}-{identity(job, asked)[:8]}"
 
 
-def default_sweep_directory(jobs: Sequence[Job]) -> Path:
+def _is_defining(key: str) -> bool:
+    return not (_OPERATIONAL.fullmatch(key) or is_secret(key) or key.startswith("-") or key == "output.dir")
+
+
+def defining_arguments(arguments: Sequence[str]) -> dict[str, str]:
+    """By key, those that say which results are wanted."""
+    by_key = {argument.lstrip("+").partition("=")[0]: argument.lstrip("+") for argument in arguments}
+    return {key: argument for key, argument in by_key.items() if _is_defining(key)}
+
+
+def default_sweep_directory(point: Point) -> Path:
     """Adding a value to a swept key does not change it."""
-    point = jobs[0].point
-    terms = [
-        a.key if a in point.varied else a.shown
-        for a in point.assignments
-        if not _OPERATIONAL.fullmatch(a.key) and not is_secret(a.key)
-    ]
+    terms = [a.key if a in point.varied else a.shown for a in point.assignments if _is_defining(a.key)]
     keys = "-".join(plain(assignment.key) for assignment in sorted(point.varied, key=lambda a: a.key))
     return OUTPUTS / f"sweep-{keys[:100] or 'point'}-{fingerprint_of(sorted(terms))[:8]}"
 
@@ -62,7 +68,7 @@ def is_point(name: str) -> bool:
     return "=" in name or name == "point"
 
 
-def point_name(job: Job) -> str:
-    terms = [f"{plain(a.key)}={plain(a.shown.partition('=')[2])}" for a in job.point.varied]
+def point_name(arguments: Sequence[str]) -> str:
+    terms = [f"{plain(key)}={plain(text)}" for key, _, text in (each.partition("=") for each in arguments)]
     name = ",".join(terms) or "point"
     return name if len(name) <= 200 else f"{name[:190]}-{fingerprint_of(name)[:8]}"

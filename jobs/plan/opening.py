@@ -15,6 +15,7 @@ from jobs.plan.plan import Plan
 from jobs.plan.points import Invocation
 from jobs.plan.resume import Verdict, adopt, examine, is_other_hardware, require_no_rival
 from jobs.plan.reuse import copy_reusable, find_reusable, matching_run
+from jobs.plan.sweeps import require_still_there
 from jobs.plan.weights import hash_weights
 from jobs.reader.layout import Input, Layout
 from jobs.store import Manifest, Run, progress_of
@@ -34,6 +35,7 @@ _LIBRARIES = ("genbatch", "torch", "transformers", "diffusers", "vllm", "vllm-om
 
 
 def open_plan(verdict: Verdict, invocation: Invocation) -> Plan:
+    require_still_there(verdict.draft.job.point)
     reused = find_reusable(verdict.draft, required=not invocation.sweep)
     plan = _open(verdict, invocation, reused)
     if invocation.sweep and plan.task.ar and plan.task.preset.draws and not _is_old_format(plan.run):

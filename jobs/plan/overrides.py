@@ -56,6 +56,8 @@ class Assignment:
     value: Any
     argument: str  # Gives this value again when passed alone.
     is_group: bool = False
+    globs: tuple[str, ...] = ()  # Those that it matched.
+    not_ready: str | None = None  # Why that match cannot run yet.
 
     @property
     def shown(self) -> str:
@@ -158,7 +160,11 @@ def _assignments(key: str, text: str, sweep: bool) -> list[Assignment]:
     if sweep and _has_stray_comma(key, text):
         raise SettingsError(f"{key}={text} sweeps over an empty value. Remove the stray comma.")
     texts = _split_sweep(key, text) if sweep else [text]
-    return [Assignment(key, _value(key, text), f"{key}={text}") for text in texts]
+    return [assignment_of(key, text) for text in texts]
+
+
+def assignment_of(key: str, text: str) -> Assignment:
+    return Assignment(key, _value(key, text), f"{key}={text}")
 
 
 def _has_stray_comma(key: str, text: str) -> bool:

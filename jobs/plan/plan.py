@@ -39,7 +39,9 @@ class Plan:
         checked = {key: stamp for key, (stamp, _) in self.run.manifest.weights.items()}
         stamps = weight_stamps(self.task)
         changed = [
-            f"  {key}" for key in sorted(stamps.keys() | checked) if stamps.get(key) != checked.get(key)
+            f"  {key}" + " was deleted" * (key not in stamps)
+            for key in sorted(stamps.keys() | checked)
+            if stamps.get(key) != checked.get(key)
         ]
         if changes := changed + code_changes(self.code, code_of(self.task)):
             lines = ["The model or its code has changed since this job started:", *changes[:8]]

@@ -16,6 +16,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from jobs.cli import program
 from jobs.plan.config import Config, compose_groups, explain
+from jobs.plan.globs import expand_globs
 from jobs.plan.overrides import GROUPS, LITERAL_KEYS, MAX_POINTS, Assignment, parse_overrides, without_secret
 from pipelines.hardware import detect_platform
 from prompt_utils.errors import SettingsError
@@ -49,6 +50,11 @@ class Point:
     assignments: Sequence[Assignment]
     varied: Sequence[Assignment]
 
+    @property
+    def is_ready(self) -> bool:
+        """False if a glob has matched a checkpoint that is half written, or nothing."""
+        return not any(assignment.not_ready for assignment in self.assignments)
+
     def typed(self, key: str) -> Any:
         """The value that the command line gave, if any."""
         return next((assignment.value for assignment in self.assignments if assignment.key == key), None)
@@ -56,10 +62,12 @@ class Point:
 
 def expand(invocation: Invocation) -> list[Point]:
     axes = parse_overrides(invocation.overrides, invocation.sweep, invocation.config_dirs)
+    axes = [[each for value in axis for each in expand_globs(value, invocation.sweep)] for axis in axes]
     axes = [list({value.argument: value for value in axis}.values()) for axis in axes]
     if not 0 < math.prod(map(len, axes)) <= MAX_POINTS:
         raise SettingsError(f"A sweep must have from 1 to {MAX_POINTS:,} points.")
-    varied_keys = {axis[0].key for axis in axes if len(axis) > 1}
+    # A glob's one match may get company later.
+    varied_keys = {axis[0].key for axis in axes if len(axis) > 1 or axis[0].globs}
     names_platform = any(axis[0].key == "platform" for axis in axes)
     detected = {} if names_platform else {"platform": f"platform={detect_platform()}"}
 

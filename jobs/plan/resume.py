@@ -7,10 +7,17 @@ import shlex
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
+from typing import Any
 
 from jobs.plan.code import code_of, require_same_code
 from jobs.plan.drafts import Draft
-from jobs.plan.fingerprint import changed_settings, comparable, neutral_options, result_settings
+from jobs.plan.fingerprint import (
+    FOUND_COLUMNS,
+    changed_settings,
+    comparable,
+    neutral_options,
+    result_settings,
+)
 from jobs.plan.weights import Weights, changed_weights, hash_weights
 from jobs.reader.finished_rows import first_changed_row
 from jobs.reader.indexing import stored_layout
@@ -25,7 +32,6 @@ from pipelines.settings import Task
 from prompt_utils.errors import SettingsError
 
 _NEVER_ADOPTED = {"model", "devices", "batch_size", "base_url"}
-_FOUND_COLUMNS = {"data.prompt_column", "data.system_column"}
 
 
 class OtherInput(SettingsError):
@@ -162,10 +168,10 @@ def _is_finished_as_asked(verdict: Verdict, run: Run) -> bool:
 
 def _only_answers_the_reader(draft: Draft, run: Run, changes: Iterable[str]) -> bool:
     """A run may be told which column it had found by itself. Its finished rows show whether that is so."""
-    unset = _FOUND_COLUMNS - run.manifest.settings.keys()
+    unset = FOUND_COLUMNS - run.manifest.settings.keys()
     if draft.is_named_by_us or not unset.issuperset(changes):
         return False
-    names = [key.removeprefix("data.") for key in _FOUND_COLUMNS]
+    names = [key.removeprefix("data.") for key in FOUND_COLUMNS]
     was_told = all(run.manifest.data.get(name) == getattr(draft.job.data, name) for name in names)
     return was_told or not run.leases.live()
 
@@ -260,4 +266,7 @@ def with_lora_pins(task: Task, stored: Manifest) -> Task:
         task = replace(task, ar=replace(task.ar, lora=pins.get(adapter_weights(task.ar.lora), task.ar.lora)))
     if task.dit and task.dit.lora:
         task = replace(task, dit=replace(task.dit, lora=pinned_loras(task.dit.lora, pins)))
+    if task.dit and task.dit.added_models:
+        pinned: dict[str, Any] = {name: pins.get(each, each) for name, each in task.dit.added_models.items()}
+        task = replace(task, dit=replace(task.dit, **pinned))
     return task
