@@ -51,10 +51,10 @@ def task_for(model, modality, conditions, **dit):
                 ("sd", "text2img", CONTROL, "StableDiffusionControlNet", 2),
                 ("sd", "img2img", CONTROL, "StableDiffusionControlNetImg2Img", 2),
                 ("sd", "img2img", BOTH, "StableDiffusionControlNetInpaint", 2),
-                ("flux1", "img2img", MASK, "FluxInpaint", 2),
-                ("flux1", "text2img", CONTROL, "FluxControlNet", 2),
-                ("flux1", "img2img", CONTROL, "FluxControlNetImg2Img", 2),
-                ("flux1", "img2img", BOTH, "FluxControlNetInpaint", 2),
+                ("flux1_keen", "img2img", MASK, "FluxInpaint", 2),
+                ("flux1_keen", "text2img", CONTROL, "FluxControlNet", 2),
+                ("flux1_keen", "img2img", CONTROL, "FluxControlNetImg2Img", 2),
+                ("flux1_keen", "img2img", BOTH, "FluxControlNetInpaint", 2),
                 ("qwen_image", "img2img", MASK, "QwenImageInpaint", 2),
                 ("qwen_image_keen", "text2img", CONTROL, "QwenImageControlNet", 2),
                 ("z_image_turbo", "img2img", MASK, "ZImageInpaint", 2),
@@ -93,7 +93,7 @@ def test_each_row_gets_the_librarys_picture(
 
     for row, result in zip(rows, results, strict=True):
         assert distance(result.image, direct(row, row)) <= 2
-    assert distance(results[1].image, direct(rows[1], rows[0])) > 2
+    assert distance(results[1].image, direct(rows[1], rows[0])) > 4
 
 
 @slow

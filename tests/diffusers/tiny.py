@@ -98,7 +98,7 @@ def controlnet(name):
     pipe = globals()[name]()
     if hasattr(pipe, "unet"):
         return diffusers.ControlNetModel.from_unet(pipe.unet, conditioning_embedding_out_channels=(4, 4, 4))
-    cls = diffusers.FluxControlNetModel if name == "flux1" else diffusers.QwenImageControlNetModel
+    cls = diffusers.FluxControlNetModel if "flux" in name else diffusers.QwenImageControlNetModel
     return cls.from_config(pipe.transformer.config)
 
 
@@ -233,11 +233,18 @@ def qwen_image():
     return diffusers.QwenImagePipeline(**qwen_parts())
 
 
-def qwen_image_keen():
-    """Its latents show the picture above the noise of their sampling."""
-    pipe = qwen_image()
-    pipe.vae.quant_conv.weight.data[:4] *= 100
+def keen(pipe, gain):
+    """Its latents then show a control picture above the noise of their sampling."""
+    pipe.vae.quant_conv.weight.data[:4] *= gain
     return pipe
+
+
+def qwen_image_keen():
+    return keen(qwen_image(), 100)
+
+
+def flux1_keen():
+    return keen(flux1(), 10)
 
 
 def qwen_image_edit():

@@ -46,6 +46,8 @@ def test_the_same_command_follows_a_trainer_that_writes_and_deletes(job):
     save_checkpoint(job, 1000), save_checkpoint(job, 200)
     code, output = job.run(*SWEEP, "dry_run=true")
     assert code == 0 and output.index("dit.weights: train/checkpoint-200") < output.index("checkpoint-1000")
+    script = job.run(*SWEEP, "dry_run=true", "launcher=slurm", "workers=4").output
+    assert "array of 2" in script and f"'{SWEEP[-1]}'" in script
     sweep = genbatch.sweep(*job.arguments(*SWEEP[1:]))
     assert (len(sweep), job.status()["done"], steps_drawn(job)) == (3, 3, [50, 200, 1000])
     assert len(job.trace("load")) == 2
