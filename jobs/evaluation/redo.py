@@ -10,7 +10,7 @@ from dataclasses import replace
 from datetime import date
 
 from jobs.cli import program, run_command
-from jobs.evaluation.inputs import takes_images
+from jobs.evaluation.inputs import condition_roles, takes_images
 from jobs.evaluation.points import typed_settings
 from jobs.evaluation.records import Record, image_suffix
 from jobs.generate import parse_arguments
@@ -54,7 +54,7 @@ class RedoCommands:
         self._run = run
         manifest = run.manifest
         settings, typed = manifest.settings, typed_settings(run)
-        self._start = f"cd {shlex.quote(manifest.working_directory)} && "
+        start = f"cd {shlex.quote(manifest.working_directory)} && "
         kept = [each for each in manifest.arguments if not each.lstrip("+").startswith(_OF_THE_WHOLE_RUN)]
         if not typed.keys() & {
             "data.path",
@@ -74,20 +74,23 @@ class RedoCommands:
         if pins and "dit.lora" in settings:
             loras = pinned_loras(settings["dit.lora"], pins)
             kept.append(f"++dit.lora={json.dumps(loras, ensure_ascii=False)}")
-        self._generate = f"{self._start}{program('generate')} {shlex.join(kept)}"
+        self._generate = f"{start}{program('generate')} {shlex.join(kept)}"
+        self._redo = f"{start}{program('redo')} {shlex.quote(str(run.directory))}"
         row_values = (f"data.{role}_column" for role in VALUE_ROLES if role != "seed")
         # A user's own config group may set `data.*` or `output.dir` where no argument shows it.
         has_own_group = any(key not in KEY_TYPES and ".options." not in key for key in typed)
         self._may_be_plain = not (
-            takes_images(run) or has_own_group or any(key in settings for key in row_values)
+            takes_images(run)
+            or condition_roles(run)
+            or has_own_group
+            or any(key in settings for key in row_values)
         )
 
-    def of(self, record: Record) -> str:
+    def parts(self, record: Record) -> tuple[str, str, str]:
+        """What the run's samples share, what the row's share, and the rest. Spaces go between them."""
         if self._is_plain(record):
-            return f"{self._generate} {shlex.quote('prompt=' + record['prompt'])} seed={record['seed']}"
-        directory = shlex.quote(str(self._run.directory))
-        which = f"--row {record['row']} --sample {record['sample']}"
-        return f"{self._start}{program('redo')} {directory} {which}"
+            return self._generate, shlex.quote(f"prompt={record['prompt']}"), f"seed={record['seed']}"
+        return self._redo, f"--row {record['row']}", f"--sample {record['sample']}"
 
     def _is_plain(self, record: Record) -> bool:
         settings, prompt, source = self._run.manifest.settings, record["prompt"], json.loads(record["source"])

@@ -1,15 +1,28 @@
 """The report in a real browser, opened from disk."""
 
+import functools
+import math
 import shutil
+from urllib.parse import urlencode
 
 import pytest
+from PIL import Image, ImageColor
 
-import genbatch
-from tests.evaluation.conftest import HOSTILE
-from tests.evaluation.support import DRAW, green, lose_rows_from_4, make_run, red
+from jobs import report, score
+from tests.evaluation import report_runs as runs
+from tests.evaluation.report_runs import HOSTILE
+from tests.evaluation.support import page_data, run_main
 
 pytestmark = pytest.mark.browser
 QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
+WIDE = {"viewport": {"width": 1280, "height": 720}}
+PHONE = {"viewport": {"width": 390, "height": 760}, "is_mobile": True, "has_touch": True}
+# Whether the middle and the top corners of an element are on the screen, with nothing over them.
+IS_SEEN = """node => {
+    const {left, right, top, bottom} = node.getBoundingClientRect();
+    const spots = [[left + 4, top + 4], [right - 4, top + 4], [(left + right) / 2, (top + bottom) / 2]];
+    return spots.every(spot => node.contains(document.elementFromPoint(...spot)));
+}"""
 
 
 @pytest.fixture(scope="module")
@@ -20,108 +33,393 @@ def browser():
         yield playwright.chromium.launch(executable_path=shutil.which("chromium"), args=QUIET)
 
 
-@pytest.fixture
-def visit(browser, tmp_path):
-    """Opens a report that has been moved, and fails on any error or any request that leaves its folder."""
-    page, problems, folder = browser.new_page(), [], tmp_path / "moved"
-    page.on("pageerror", problems.append)
-    page.on("console", lambda message: message.type == "error" and problems.append(message.text))
-    page.on(
-        "request", lambda request: request.url.startswith(folder.as_uri()) or problems.append(request.url)
-    )
+@pytest.fixture(scope="module")
+def built(tmp_path_factory):
+    """A recipe's report, made once and then moved, as if it had been sent to a colleague."""
 
-    def open_report(directory):
-        genbatch.open_sweep(directory).report(tmp_path / "report").parent.rename(folder)
-        page.goto((folder / "index.html").as_uri())
+    @functools.cache
+    def build(recipe):
+        root = tmp_path_factory.mktemp(recipe.__name__)
+        assert run_main(report, *recipe(root), "--to", root / "report") == 0
+        return (root / "report").rename(root / "moved")
+
+    return build
+
+
+@pytest.fixture
+def visit(browser, built):
+    """Opens a recipe's report, and fails on any error or any request that leaves its folder."""
+    pages, problems = [], []
+
+    def open_report(recipe, screen=WIDE, **address):
+        folder, page = built(recipe), browser.new_page(**screen)
+        pages.append(page)
+        page.on("pageerror", problems.append)
+        page.on("console", lambda message: message.type == "error" and problems.append(message.text))
+        page.on("request", lambda asked: asked.url.startswith(folder.as_uri()) or problems.append(asked.url))
+        page.goto(f"{(folder / 'index.html').as_uri()}#{urlencode(address)}")
         return page
 
     yield open_report
-    page.close()
+    for page in pages:
+        page.close()
     assert not problems
 
 
+def texts(page, selector):
+    return page.locator(selector).all_text_contents()
+
+
 def prompts(page):
-    return page.locator("#grid .prompt").all_text_contents()
+    return texts(page, "#grid .prose.prompt")
 
 
-def test_a_scored_sweep_can_be_charted_searched_filtered_and_ranked(swept, visit):
-    sweep = genbatch.open_sweep(swept)
-    sweep.score(green)
-    sweep.score(red)
-    page = visit(swept)
-    assert page.locator("#grid img").count() == 48 and page.locator("#chart circle").count() == 4
-    assert page.locator("#legend span").all_text_contents() == ["dit.steps=4", "dit.steps=8"]
-    low, high = page.locator("#chart .series-0 circle").evaluate_all(
-        "all => all.map(c => c.cy.baseVal.value)"
+def found(page, words):
+    page.fill("#search", words)
+    return page.locator("#grid tbody tr").count()
+
+
+def boxes(page, selector):
+    return [each.bounding_box() for each in page.locator(selector).all()]
+
+
+def is_seen(page, selector):
+    return page.locator(selector).first.evaluate(IS_SEEN)
+
+
+def back(page):
+    page.evaluate("new Promise(done => (addEventListener('popstate', () => done()), history.back()))")
+
+
+def table(page):
+    return [
+        [" ".join(cell.split()) for cell in row.locator(":scope > :visible").all_inner_texts()]
+        for row in page.locator("#summary tbody tr").all()
+    ]
+
+
+def dots(page):
+    return page.locator("#chart circle").evaluate_all(
+        "all => all.map(c => [c.cx.baseVal.value, c.cy.baseVal.value])"
     )
-    assert high < low
-    page.select_option("#axis", label="dit.steps")
-    assert page.locator("#legend span").all_text_contents() == ["dit.guidance=2", "dit.guidance=10"]
-
-    page.select_option("#metric", label="red")
-    page.select_option("#order", "highest")
-    means = sweep.to_pandas().groupby("prompt")["score.red"].mean()
-    assert prompts(page) == list(means.sort_values(ascending=False).index)
-
-    page.fill("#search", "KITE")
-    assert len(prompts(page)) == 2
-    page.get_by_label("tag").select_option(label="two")
-    assert prompts(page) == ["a cup left of a kite"]
-    assert "where tag is two" in page.text_content("#summary-note")
 
 
-def test_a_single_run_is_charted_against_a_column_of_its_input(drawn, visit):
-    genbatch.open_run(drawn).score(lambda row: len(row["include"]))
-    page = visit(drawn)
-    assert page.locator("#chart circle title").all_text_contents() == ["one: 1.000", "two: 1.250"]
-    assert page.locator("#summary td:first-child").all_text_contents() == ["all rows", "one", "two"]
+def test_the_best_point_is_said_in_words_over_a_sorted_table_of_paired_gaps(visit, built, capsys):
+    page = visit(runs.sweep)
+    verdict = page.text_content("#verdict")
+    assert verdict == "dit.guidance=2 is best on 8 shared prompts, but is not told apart from dit.guidance=3."
+    assert is_seen(page, "#verdict") and texts(page, "#grid thead th:has(.badge) .point") == [
+        "dit.guidance 2"
+    ]
+    # The own intervals of 2 and 1 overlap, and their paired gap tells them apart.
+    assert [row[:3] for row in table(page)] == [
+        ["2", "140.800 [120.322, 161.278]", "best"],
+        ["3", "140.300 [118.921, 161.679]", "-0.500 [-3.628, +2.628] not told apart"],
+        ["1", "138.300 [117.915, 158.685]", "-2.500 [-2.947, -2.053] worse"],
+        ["4", "107.300 [88.870, 125.730]", "-33.500 [-35.548, -31.452] worse"],
+    ]
+    run_main(
+        score,
+        built(runs.sweep).with_name("sweep"),
+        "--scorer",
+        "tests.evaluation.report_engine.quality",
+        "--name",
+        "aesthetic",
+    )
+    printed = capsys.readouterr().out
+    assert verdict in printed and "-2.500 [-2.947, -2.053]" in printed
+
+    page.get_by_label("tag").select_option(label="discs")
+    assert page.text_content("#verdict").startswith("Where tag is discs: dit.guidance=2 is best on 4 shared")
 
 
-def test_a_thumbnail_opens_at_full_size_and_arrows_compare_points(tmp_path, visit):
-    settings = ("-m", *DRAW, "dit.size=512x400", "dit.steps=2,3", f"seed={2**60 + 1}")
-    page = visit(make_run(tmp_path / "run", [{"prompt": "a"}, {"prompt": "b"}], *settings))
-    width = "async image => (await image.decode(), image.naturalWidth)"
-    assert page.locator("#grid img").first.evaluate(width) == 320
+def test_the_table_hides_no_row_and_a_single_run_is_charted_by_a_column(visit):
+    page = visit(runs.long)
+    assert [row[0] for row in table(page)] == ["all rows", *map(str, range(30))]
+    assert page.locator("#summary").evaluate("t => t.parentNode.scrollHeight <= t.parentNode.clientHeight")
+    assert len(dots(page)) == 30
+
+
+def test_no_point_is_best_across_different_prompts_but_they_stand_side_by_side(visit):
+    page = visit(runs.prompt_sweep)
+    assert page.text_content("#verdict").startswith("Not ranked") and not page.locator(".badge").count()
+    assert page.locator("#grid tbody tr").count() == 1 and page.locator("#grid img").count() == 2
+    assert [text.split("shiny ")[1] for text in texts(page, "#grid td .prompt")] == [
+        "green stars at night",
+        "red stars at night",
+    ]
+    assert "1 of 1 rows are matched" in page.text_content("#notes")
+
+
+def test_runs_whose_files_differ_by_a_line_and_a_column_are_lined_up(visit):
+    page = visit(runs.two_runs)
+    assert "8 of 9 rows are matched by prompt" in page.text_content("#notes")
+    rows = page.locator("#grid tbody tr").all()
+    assert [row.locator("img").count() for row in rows] == [2] * 8 + [1]
+    assert prompts(page)[8] == "a new line" and "Not in this run" in rows[8].text_content()
+    assert "on 8 shared prompts" in page.text_content("#verdict")
     page.locator(".tile").first.click()
-    assert page.locator("#stage img").evaluate(width) == 512
-    assert str(2**60 + 1) in page.text_content("#details")
     page.keyboard.press("ArrowRight")
-    page.keyboard.press("ArrowDown")
-    assert "dit.steps=3 prompt=b seed=" in page.text_content("#command")
+    assert "row 1" in page.text_content("#details") and "checked" in page.text_content("#details")
     page.keyboard.press("Escape")
-    assert not page.is_visible("#viewer")
+    page.select_option("#status", "shared")
+    assert len(prompts(page)) == 8
 
 
-def test_an_unfinished_run_shows_its_gaps_and_its_prompts_stay_text(rough, visit):
-    lose_rows_from_4(rough)
-    page = visit(rough)
-    assert "2 failed · 4 missing" in page.text_content("#totals") and not page.is_visible("#scores")
-    assert prompts(page)[2] == HOSTILE
-    page.locator(".tile").nth(4).click()
-    assert HOSTILE in page.text_content("#details") and page.title() == "rough · genbatch"
-    page.keyboard.press("Escape")
-    page.select_option("#status", "failed")
-    assert prompts(page) == ["refuse"] and "it asked for that" in page.text_content(".tile.failed")
+def test_the_view_outlives_a_reload_and_goes_with_the_address(visit):
+    def seen(page):
+        chosen = page.locator("select, #search").evaluate_all("all => all.map(control => control.value)")
+        return chosen, prompts(page), page.text_content("#count"), page.text_content("#viewed")
+
+    page = visit(runs.long)
+    page.fill("#search", "question number")
+    page.get_by_label("half", exact=True).select_option(label="odd")
+    page.select_option("#order", "highest")
+    page.select_option("#axis", label="half")
+    page.click("#next")
+    page.locator(".tile").nth(3).click()
+    before = seen(page)
+    assert before[2] == "101–200 of 225 prompts" and before[1][3] in before[3]
+    page.reload()
+    assert seen(page) == before and page.is_visible("#viewer")
+    other = visit(runs.long)
+    other.goto(page.url)
+    other.wait_for_selector("#viewer")
+    assert seen(other) == before
+
+
+def test_back_undoes_one_step_and_the_controls_show_what_is_applied(visit):
+    page = visit(runs.sweep)
+    page.select_option("#metric", label="passes")
+    page.get_by_label("tag").select_option(label="stars")
+    page.locator("#search").press_sequentially("red")
+    page.locator(".tile").first.click()
+    page.keyboard.press("ArrowRight")
+    back(page)
+    assert not page.is_visible("#viewer") and prompts(page) == ["three red stars"]
+    back(page)
+    assert page.input_value("#search") == "" and len(prompts(page)) == 4
+    page.goto("about:blank")
+    page.go_back()
+    assert page.get_by_label("tag").locator(":checked").text_content() == "stars" and len(prompts(page)) == 4
+    back(page)
+    assert page.get_by_label("tag").input_value() == "" and len(prompts(page)) == 8
+    assert page.locator("#metric :checked").text_content() == "passes"
+
+
+def test_an_address_that_names_nothing_here_shows_the_whole_report(visit):
+    wrong = {"status": "constructor", "order": "__proto__", "where.tag": "x", "score": "y", "against": "z"}
+    page = visit(runs.sweep, **wrong, page=99, row=3, point="dit.guidance=2", sample=2)
+    assert len(prompts(page)) == 8 and len(dots(page)) == 4 and not page.is_visible("#viewer")
+
+
+def test_users_text_stays_text_on_the_page_and_in_the_address(visit):
+    page = visit(runs.failures, search=HOSTILE, **{"where.tag": HOSTILE})
+    assert prompts(page) == ["fine", "refuse", HOSTILE]
+    page.locator(".tile").last.click()
+    page.reload()
+    assert page.input_value("#search") == HOSTILE == page.text_content("#viewed .prompt")
+    assert len(prompts(page)) == 3 and page.title() == "failures · genbatch" and "<" not in page.url
+
+
+def test_failed_and_missing_samples_say_why_and_what_to_do(visit):
+    page = visit(runs.failures)
+    assert "4 failed · 4 missing" in page.text_content("#totals") and not page.is_visible("#scores")
+    assert "refused (4)" in page.text_content("#notes")
+    page.get_by_role("button", name="4 failed").click()
+    assert prompts(page) == ["refuse"] * 2 and "it asked for that" in page.text_content(".tile.failed")
     page.select_option("#status", "missing")
     page.locator(".tile.missing").first.click()
     assert "Finish the run" in page.text_content("#details")
 
 
-def test_a_text_run_shows_its_replies_and_what_has_no_score(answered, visit):
-    with pytest.warns():
-        genbatch.open_run(answered).score("exact", reference="answer")
-    page = visit(answered)
-    assert page.locator(".words").all_text_contents() == [" Paris.", "5", "kitten", "nothing"]
-    assert "0.333*" in page.text_content("#summary")
-    page.select_option("#status", "unscored")
-    assert prompts(page) == ["say nothing"]
+def test_a_thumbnail_opens_at_full_size_with_the_command_that_redoes_it(visit):
+    page = visit(runs.failures)
+    width = "async image => (await image.decode(), image.naturalWidth)"
+    assert page.locator("#grid img").first.evaluate(width) == 320
+    page.locator(".tile").first.click()
+    assert page.locator("#stage img").evaluate(width) == 512
+    assert page.text_content("#command").endswith(f"dit.size=512x400 prompt=fine seed={2**60 + 1}")
 
 
-def test_ten_thousand_images_are_shown_a_page_at_a_time(tmp_path, visit):
-    rows = [{"prompt": f"picture number {number}."} for number in range(2500)]
-    page = visit(make_run(tmp_path / "run", rows, *DRAW, "samples=4"))
-    assert page.locator("#grid img").count() == 400
-    page.click("#next")
-    assert page.text_content("#count") == "101–200 of 2,500 prompts"
-    page.fill("#search", "number 2499.")
-    assert prompts(page) == ["picture number 2499."]
+def test_each_point_shows_its_own_input_and_marks_one_that_has_changed_or_gone(visit, built):
+    def inputs(row):
+        tiles = page.locator(f"#grid tbody tr:nth-child({row}) .input").all()
+        return [
+            colour(tile) if tile.locator("img").count() else tile.locator(".face").inner_text()
+            for tile in tiles
+        ]
+
+    def colour(tile):
+        with Image.open(built(runs.edits) / tile.locator("img").get_attribute("src")) as image:
+            pixel = image.getpixel((0, 0))
+        return next(
+            name for name in ("grey", "yellow", "purple") if math.dist(pixel, ImageColor.getrgb(name)) < 9
+        )
+
+    page = visit(runs.edits)
+    assert list(map(inputs, (1, 2, 3, 4))) == [
+        ["grey"],
+        ["yellow", "purple"],
+        ["yellow", "Changed since the run"],
+        ["yellow", "Gone since the run"],
+    ]
+    page.locator(".tile.lost").first.click()
+    assert page.text_content("#stage .lost") == "Changed since the run"
+
+
+def test_checkpoints_make_a_curve_by_step_and_can_be_charted_against_cost(visit, built):
+    page = visit(runs.checkpoints)
+    assert texts(page, "#chart .tick") == ["100", "200", "1000", "final"]
+    (first, _), (second, _), (third, _), (final, _) = dots(page)
+    assert (third - first) / (second - first) == pytest.approx(9, rel=0.01) and final > third
+    assert len(page.get_attribute("#chart polyline", "points").split()) == 3
+    assert [y for _, y in dots(page)] == sorted((y for _, y in dots(page)), reverse=True)
+
+    page.select_option("#axis", label="device-seconds")
+    costs = sorted(point["seconds"] for point in page_data(built(runs.checkpoints))["points"])
+    origin = float(page.get_attribute("#chart .rule", "x1"))
+    across = [x - origin for x, _ in dots(page)]
+    assert [x / across[-1] for x in across] == pytest.approx([cost / costs[-1] for cost in costs], abs=0.001)
+
+
+def test_an_edit_stands_beside_its_input_and_mask_at_one_size(visit):
+    page = visit(runs.inpainting)
+    assert texts(page, ".input .foot") == ["input", "mask"]
+    page.locator(".tile.image").click()
+    assert texts(page, "#stage figcaption") == ["input", "mask", "output"]
+    for selector in ("#grid img", "#stage img"):
+        first, *others = boxes(page, selector)
+        for other in others:
+            assert other["x"] >= first["x"] + first["width"] > first["x"] + 150
+            assert other | {"x": 0} == pytest.approx(first | {"x": 0}, abs=1)
+
+
+def test_a_caption_stands_beside_its_picture_and_its_reference(visit):
+    page = visit(runs.captions)
+    assert texts(page, "#grid .reference .prose") == ["A plain wall.", "A plain sky."]
+    assert found(page, "plain sky") == 1
+    page.locator(".tile.text").first.click()
+    (picture,), (words,) = boxes(page, "#stage img"), boxes(page, "#stage .dialogue")
+    assert picture["x"] + picture["width"] <= words["x"] and picture["width"] == pytest.approx(
+        words["width"], abs=1
+    )
+    assert texts(page, "#stage .prose") == ["What is this?", "large has an answer.", "A plain sky."]
+
+
+def test_turns_tool_calls_and_references_are_shown_and_searched(visit):
+    page = visit(runs.chats)
+    assert [found(page, words) for words in ("trams lisbon", "tagus", "oslo", "bergen")] == [1, 1, 1, 1]
+    assert page.text_content(".tile .prose") == 'weather({"city": "Bergen"})'
+    found(page, "")
+    page.locator(".tile").nth(2).click()
+    assert texts(page, "#stage .caption") == ["user", "assistant", "tool", "output"]
+    assert texts(page, "#stage .prose") == ["red", 'weather({"city": "Oslo"})', "blue", "Take an umbrella."]
+    page.keyboard.press("ArrowUp")
+    assert texts(page, "#stage .prose")[-4:] == [
+        "Enjoy the trams.",
+        "Which river?",
+        "The Douro.",
+        "The Tagus.",
+    ]
+
+
+@pytest.mark.parametrize("recipe", [runs.two_runs, runs.edits, runs.captions, runs.chats, runs.prompt_sweep])
+def test_nothing_is_wider_than_a_phone(visit, recipe):
+    page = visit(recipe, PHONE)
+    assert page.evaluate("document.documentElement.scrollWidth") == 390
+    page.locator(".tile").last.tap()
+    assert page.locator("#panes").evaluate("panes => panes.scrollWidth") == 390
+
+
+def test_a_phone_keeps_the_prompt_in_view_and_steps_by_touch(visit):
+    page = visit(runs.sweep, PHONE)
+    tile = page.locator("#tile-2-2-0")
+    tile.evaluate("tile => scrollBy(0, tile.getBoundingClientRect().top - 100)")
+    assert is_seen(page, "#grid tr:nth-child(3) .prompt")
+    tile.tap()
+    assert page.locator("#viewer").bounding_box() == {"x": 0, "y": 0, **PHONE["viewport"]}
+    assert all(min(box["width"], box["height"]) >= 44 for box in boxes(page, "#steps button, #close"))
+    page.tap("#next-point")
+    page.tap("#next-sample")
+    page.locator("#command").scroll_into_view_if_needed()
+    assert is_seen(page, "#viewed .prompt") and "dit.guidance 4sample 1" in page.text_content("#viewed")
+    page.tap("#close")
+    assert is_seen(page, "#tile-2-3-1")
+
+    page.tap("#tile-2-3-1")
+    touch = page.context.new_cdp_session(page)
+    for kind, spots in [("touchStart", [100]), ("touchMove", [200]), ("touchMove", [300]), ("touchEnd", [])]:
+        touch.send(
+            "Input.dispatchTouchEvent", {"type": kind, "touchPoints": [{"x": x, "y": 250} for x in spots]}
+        )
+    page.wait_for_selector("#viewed .point[title='dit.guidance=3']")
+
+
+def test_disagreement_is_by_spread_when_one_point_fails_everywhere(visit):
+    page = visit(runs.sweep, score="passes", order="spread")
+    assert prompts(page)[:2] == ["three green discs", "three blue discs"]
+    page.select_option("#metric", label="aesthetic")
+    page.select_option("#order", "highest")
+    assert prompts(page) == [row["prompt"] for row in reversed(runs.SHAPES)]
+
+
+def test_numbers_are_legible_and_long_labels_are_distinct(visit):
+    page = visit(runs.chats)
+    (number,), (flag,) = (boxes(page, f"#tile-3-0-0 {part}") for part in (".score", ".flag"))
+    assert page.text_content("#tile-3-0-0 .score") == "175.8" and number["x"] + number["width"] <= flag["x"]
+    page = visit(runs.sweep, score="tiny")
+    assert texts(page, ".score")[:4:2] == ["0.0002", "0.0003"]
+    assert [row[1].split()[0] for row in table(page)] == ["0.00085", "0.00075", "0.00065", "0.00055"]
+    assert texts(visit(runs.checkpoints), "#grid thead .point") == [
+        f"dit.model {name}" for name in ("checkpoint-100", "checkpoint-200", "checkpoint-1000", "final")
+    ]
+    labels = [row[0] for row in table(visit(runs.prompt_sweep))]
+    assert labels == ["…green…", "…red…"]
+
+
+def test_the_focus_never_hides_under_a_bar(visit):
+    page = visit(runs.sweep, {"viewport": {"width": 800, "height": 500}})
+    page.locator("#size").fill("160")
+    page.locator(".tile").last.focus()
+    for _ in range(24):
+        page.keyboard.press("Shift+Tab")
+        assert is_seen(page, ".tile:focus")
+
+
+def test_a_new_order_page_or_answer_opens_at_its_top(visit):
+    page = visit(runs.long)
+    for change in (lambda: page.select_option("#order", "highest"), lambda: page.click("#next")):
+        page.locator(".tile").nth(60).scroll_into_view_if_needed()
+        change()
+        assert is_seen(page, ".tile")
+    page = visit(runs.chats, row=3, sample=0)
+    assert page.locator("#stage").evaluate("stage => (stage.scrollTop = 500, stage.scrollTop)") == 500
+    page.keyboard.press("ArrowDown")
+    assert page.locator("#stage").evaluate("stage => stage.scrollTop") == 0
+
+
+def test_escape_leaves_the_reader_at_the_last_sample_seen(visit):
+    page = visit(runs.long)
+    page.locator(".tile").nth(98).click()
+    for _ in range(25):
+        page.keyboard.press("ArrowDown")
+    page.keyboard.press("Escape")
+    assert page.text_content("#count") == "101–200 of 450 prompts" and not page.is_visible("#viewer")
+    assert page.get_attribute(".tile:focus", "id") == "tile-123-0-0" and is_seen(page, ".tile:focus")
+
+
+def test_search_takes_all_words_in_any_order_and_no_hidden_seed(visit):
+    page = visit(runs.sweep)
+    searches = {
+        "STARS red": 1,
+        "three discs": 4,
+        '"stars red"': 0,
+        '"red stars"': 1,
+        "42": 0,
+        "seed=4242": 1,
+        "(": 0,
+    }
+    assert {words: found(page, words) for words in searches} == searches
+    page.click("#clear")
+    assert len(prompts(page)) == 8

@@ -51,30 +51,34 @@ def test_a_sweep_has_prompts_down_points_across_and_its_scores(swept, to):
     assert [row["prompt"] for row in data["rows"]] == [row["prompt"] for row in ROWS]
     for point, cell in zip(data["points"], data["rows"][3]["cells"], strict=True):
         guidance, steps = map(int, point["values"])
-        assert Image.open(to / cell[1]["image"]["full"]).getpixel((0, 0))[1:] == (guidance, steps)
-        assert cell[1]["scores"] == [guidance]
-    assert [line["mean"] for line in data["metrics"][0]["lines"]] == [2, 2, 10, 10] * 3
+        assert Image.open(to / cell["samples"][1]["image"]["full"]).getpixel((0, 0))[1:] == (guidance, steps)
+        assert cell["samples"][1]["scores"] == [guidance]
+    assert [[line["mean"] for line in each["lines"]] for each in data["metrics"][0]["tables"]] == [
+        [2, 2, 10, 10]
+    ] * 3
 
 
 def test_scores_from_different_scorers_of_one_name_are_not_mixed(swept, to):
     first, second, *_ = genbatch.open_sweep(swept)
     first.score(red, name="s")
     second.score(green, name="s")
-    metrics = reported(to, swept)["metrics"]
-    assert [[line["unscored"] for line in each["lines"][:2]] for each in metrics] == [[0, 12], [12, 0]]
+    data = reported(to, swept)
+    tables = [metric["tables"][0] for metric in data["metrics"]]
+    assert [[line["unscored"] for line in each["lines"][:2]] for each in tables] == [[0, 12], [12, 0]]
+    assert data["notes"][0].startswith("s is shown as 2 scores")
 
 
 def test_text_stays_text_and_failed_and_missing_samples_are_shown(rough, to):
     lose_rows_from_4(rough)
     rows = reported(to, rough)["rows"]
     assert "<img src=x" not in (to / "index.html").read_text() and rows[2]["prompt"] == HOSTILE
-    assert rows[1]["cells"][0][0]["error"].startswith("refused")
-    assert (rows[4]["prompt"], rows[4]["cells"]) == ("fine", [[None, None]])
+    assert rows[1]["cells"][0]["samples"][0]["error"].startswith("refused")
+    assert (rows[4]["prompt"], rows[4]["cells"]) == ("fine", [{"row": 4, "samples": [None, None]}])
 
 
 def test_input_images_are_shown_while_the_input_lasts(photos, tmp_path, to):
     run = make_run(tmp_path / "run", photos, *DRAW, "modality=img2img", "dit.size=512x384")
-    (sample,) = reported(to, run)["rows"][1]["cells"][0]
+    (sample,) = reported(to, run)["rows"][1]["cells"][0]["samples"]
     assert [Image.open(to / each["full"]).getpixel((0, 0))[2] > 200 for each in sample["inputs"]] == [
         True,
         False,
@@ -84,7 +88,7 @@ def test_input_images_are_shown_while_the_input_lasts(photos, tmp_path, to):
     assert [len(row["input_images"]) for row in genbatch.open_run(run)] == [1, 2]
 
     (tmp_path / "run.jsonl").unlink()
-    assert "Input images are not shown" in reported(to, run)["notes"][0]
+    assert "input pictures of 2 samples are gone" in reported(to, run)["notes"][0]
 
 
 def test_a_report_replaces_an_earlier_one_and_nothing_else(drawn, answered, to):
@@ -99,9 +103,31 @@ def test_a_report_replaces_an_earlier_one_and_nothing_else(drawn, answered, to):
         reported(drawn / "report", drawn)
 
 
+def test_a_limit_lists_the_first_prompts_of_each_run_with_their_matches(tmp_path, to):
+    rows = [{"prompt": letter} for letter in "abcdef"]
+    runs = [make_run(tmp_path / name, each, *WRITE) for name, each in [("down", rows), ("up", rows[::-1])]]
+    listed = reported(to, *runs, "--limit", 2)["rows"]
+    assert {row["prompt"]: [cell["row"] for cell in row["cells"]] for row in listed} == {
+        "a": [0, 5],
+        "f": [5, 0],
+    }
+
+
+def test_a_conversation_outlives_its_input_and_its_closing_answer_is_the_reference(tmp_path, to):
+    said = [("human", "Hello"), ("gpt", "Hi"), ("human", "Two and two?"), ("gpt", "Four")]
+    rows = [{"system": "Add.", "conversations": [{"from": who, "value": text} for who, text in said]}]
+    run = make_run(tmp_path / "run", rows, *WRITE)
+    (tmp_path / "run.jsonl").unlink()
+    (row,) = reported(to, run)["rows"]
+    assert [turn["text"] for turn in row["turns"]] == ["Add.", "Hello", "Hi", "Two and two?"]
+    assert row["reference"] == "Four"
+
+
 def redone(run, to, row, sample):
     """Runs the page's command in a shell, checks its result against the run, and returns it."""
-    command = reported(to, run)["rows"][row]["cells"][-1][sample]["redo"]
+    data = reported(to, run)
+    *shared, own = data["rows"][row]["cells"][-1]["samples"][sample]["redo"]
+    command = " ".join([*(data["commands"][number] for number in shared), own])
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     environment = os.environ | {"PATH": path, "PYTHONPATH": str(ROOT)}
     printed = subprocess.run(command, shell=True, env=environment, text=True, capture_output=True, check=True)

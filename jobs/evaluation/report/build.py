@@ -1,29 +1,29 @@
 """Gathering what the page shows, and writing it to a folder."""
 
-import json
 import os
-import shutil
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-from tqdm import tqdm
-
 from jobs.evaluation.destination import in_place, replace_file, require_outside_runs, require_unused
 from jobs.evaluation.inputs import draws
+from jobs.evaluation.matching import match_rows
 from jobs.evaluation.points import Point, typed_settings
+from jobs.evaluation.report.document import encode_page
 from jobs.evaluation.report.grid import Grid
 from jobs.evaluation.report.pictures import Pictures
+from jobs.evaluation.report.samples import Shared, is_given_pictures
+from jobs.evaluation.report.scores import describe_metrics
 from jobs.evaluation.scoring.scorer import Metric
-from jobs.evaluation.scoring.stored import read_marks, stored_metrics
-from jobs.evaluation.scoring.summary import compare, group_rows, tally_run
+from jobs.evaluation.scoring.stored import stored_metrics
+from jobs.evaluation.scoring.summary import ABSENT
 from jobs.store import Run, progress_of
 from jobs.store.locations import Location, resolved
+from jobs.store.progress import Progress
 from prompt_utils.errors import SettingsError
 
-PAGE = Path(__file__).parent / "page"
 MOST_SAMPLES = 50_000  # By default. The page holds all its text, and a browser must parse that at once.
 _MARKER = ".genbatch-report"
 
@@ -44,13 +44,8 @@ def write_report(points: Sequence[Point], to: Location, limit: int | None = None
 def _write_page(points: Sequence[Point], folder: Path, limit: int) -> list[str]:
     (folder / _MARKER).touch()
     with closing(Pictures(folder)) as pictures:
-        data = _gather(points, pictures, limit)
-    for asset in (*PAGE.glob("*.css"), *PAGE.glob("*.js")):
-        shutil.copyfile(asset, folder / asset.name)
-    embedded = json.dumps(data, ensure_ascii=False, separators=(",", ":"), allow_nan=False)
-    embedded = embedded.replace("<", "\\u003c").encode(errors="backslashreplace").decode()
-    page = (PAGE / "index.html").read_text(encoding="utf-8").replace('"REPORT_DATA"', embedded)
-    replace_file(folder / "index.html", page.encode())
+        data = _gather(points, Shared(pictures), limit)
+    replace_file(folder / "index.html", encode_page(data))
     pictures.remove_unused()
     return data["notes"]
 
@@ -62,63 +57,54 @@ def _default_limit(points: Sequence[Point]) -> int:
     return max(1, MOST_SAMPLES // sum(manifest.samples for manifest in manifests))
 
 
-def _gather(points: Sequence[Point], pictures: Pictures, limit: int) -> dict[str, Any]:
+def _gather(points: Sequence[Point], shared: Shared, limit: int) -> dict[str, Any]:
     runs = [point.run for point in points]
     stored = {metric.identity: metric for run in runs for metric in stored_metrics(run)}.values()
     metrics = [metric for metric in stored if not metric.is_outdated]
-    total = sum(min(run.manifest.rows, limit) * run.manifest.samples for run in runs)
-    with tqdm(total=total, unit=" samples", leave=False, disable=None, delay=1) as progress:
-        grid = Grid(len(runs), pictures, progress)
-        for number, run in enumerate(runs):
-            grid.add(number, run, limit, metrics)
+    matching, progress = match_rows(runs), [progress_of(run) for run in runs]
+    grid = Grid(matching, limit, metrics, shared)
+    grid.fill(runs)
     filters = grid.filters()
-
-    summaries = []
-    groups = [group_rows(run, filters) for run in runs if metrics]
-    places = {point.label: number for number, point in enumerate(points)}
-    for metric, name in zip(metrics, _distinct_names(metrics), strict=True):
-        tallies = [
-            tally_run(run, read_marks(run, metric.identity), each)
-            for run, each in zip(runs, groups, strict=True)
-        ]
-        lines = compare(points, tallies, lower_is_better=metric.lower_is_better)
-        summaries.append(
-            {
-                "name": name,
-                "description": metric.description,
-                "lower_is_better": metric.lower_is_better,
-                "lines": [line.as_json() | {"point": places[line.point.label]} for line in lines],
-            }
-        )
     return {
         "title": Path(os.path.commonpath([str(run.directory) for run in runs])).name or "Runs",
-        "notes": list(_notes(points, limit, [metric for metric in stored if metric not in metrics], grid)),
+        "notes": list(filter(None, [matching.note, *_notes(grid.prompts, limit, stored, shared)])),
+        "failures": sum((each.failures for each in progress), Counter[str]()).most_common(),
         "varied": list(points[0].varied),
-        "points": [_describe(point) for point in points],
-        "metrics": summaries,
+        "points": list(map(_describe, points, progress)),
+        "metrics": list(describe_metrics(points, metrics, filters, matching)),
         "filters": filters,
+        "absent": ABSENT,
+        "commands": list(shared.commands),
         "rows": grid.rows(filters),
     }
 
 
-def _distinct_names(metrics: Sequence[Metric]) -> list[str]:
-    """Runs scored under one name but by different judges, columns or code are never mixed."""
-    uses = Counter(metric.name for metric in metrics)
-    return [m.name if uses[m.name] == 1 else f"{m.name} ({m.identity[:6]})" for m in metrics]
-
-
-def _describe(point: Point) -> dict[str, Any]:
-    manifest, progress = point.run.manifest, progress_of(point.run)
+def _describe(point: Point, progress: Progress) -> dict[str, Any]:
+    run = point.run
     return {
         "label": point.label,
         "values": list(point.varied.values()),
-        "model": _model_name(point.run),
-        "draws": draws(point.run),
-        "samples": manifest.samples,
+        "model": _model_name(run),
+        "draws": draws(run),
+        "takes_pictures": is_given_pictures(run),
+        "samples": run.manifest.samples,
         **{name: getattr(progress, name) for name in ("wanted", "done", "failed", "missing")},
-        "settings": manifest.settings,
-        "command": manifest.command,
+        **_cost(run),
+        "settings": run.manifest.settings,
+        "command": run.manifest.command,
     }
+
+
+def _cost(run: Run) -> dict[str, Any]:
+    """Of a good sample. A failure costs little, and an upgraded run's older samples were never timed."""
+    seconds, timed, devices = 0.0, 0, set()
+    for block in run.grid.blocks:
+        table = run.block_table(block, ["error", "device_seconds", "device_name"]).to_pydict()
+        for error, spent, device in zip(*table.values(), strict=True):
+            if error is None and spent is not None:
+                seconds, timed = seconds + spent, timed + 1
+                devices.add(device)
+    return {"seconds": seconds / timed if timed else None, "devices": sorted(filter(None, devices))}
 
 
 def _model_name(run: Run) -> str:
@@ -129,10 +115,14 @@ def _model_name(run: Run) -> str:
     )
 
 
-def _notes(points: Sequence[Point], limit: int, outdated: Sequence[Metric], grid: Grid) -> Iterator[str]:
-    if (rows := max(point.run.manifest.rows for point in points)) > limit:
-        yield f"Only the first {limit:,} of {rows:,} prompts are listed (--limit). Means cover them all."
-    for metric in outdated:
-        yield f"{metric.name} is not shown: its code has changed since it was run. Score again."
-    for path in grid.lost_inputs:
-        yield f"Input images are not shown where {path} is gone or has changed."
+def _notes(prompts: int, limit: int, metrics: Collection[Metric], shared: Shared) -> Iterator[str]:
+    if prompts > limit:
+        yield f"Only the first {limit:,} of {prompts:,} prompts are listed (--limit). Means cover them all."
+    for metric in metrics:
+        if metric.is_outdated:
+            yield f"{metric.name} is not shown: its code has changed since it was run. Score again."
+    for name, uses in Counter(metric.name for metric in metrics if not metric.is_outdated).items():
+        if uses > 1:
+            yield f"{name} is shown as {uses} scores, since its scorers differ. Score the runs together."
+    if lost := shared.lost_inputs:
+        yield f"The input pictures of {lost:,} sample{'s' * (lost > 1)} are gone or have changed."

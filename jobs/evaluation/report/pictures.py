@@ -1,8 +1,7 @@
 """The page's pictures, named by their contents, so that a rebuild writes only what is new."""
 
 import io
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
@@ -11,7 +10,7 @@ from PIL import Image
 from jobs.evaluation.background import Background
 from jobs.evaluation.destination import replace_file
 from jobs.reader.digest import digest_of
-from jobs.reader.rows import ImageRef
+from jobs.reader.rows import ImageRef, InputChanged
 from jobs.store.images import encode_image
 from prompt_utils.errors import RowError
 
@@ -34,13 +33,15 @@ class Pictures:
         """Keep the picture byte for byte."""
         return self._add(data, suffix, size, partial(self._writers.run, self._write))
 
-    def add_inputs(self, refs: Sequence[ImageRef]) -> list[Addresses]:
-        """A list that is filled by the time of `close`, unless one of them cannot be read."""
-        added: list[Addresses] = []
+    def add_input(self, ref: ImageRef, role: str) -> Addresses:
+        """By the time of `close` it has the picture's addresses, or says why it has none."""
+        added = {"role": role}
 
         def fill() -> None:
-            with suppress(RowError):
-                added.extend([self._add_input(ref) for ref in refs])
+            try:
+                added.update(self._add_input(ref))
+            except (RowError, InputChanged):
+                added["lost"] = "Cannot be read"
 
         self._writers.run(fill)
         return added
@@ -60,7 +61,9 @@ class Pictures:
         image = ref.load()
         image.thumbnail((_INPUT_SIDE, _INPUT_SIDE))
         image.info = {}
-        return self._add(encode_image(image, "jpeg"), "jpg", image.size, self._write)
+        # JPEG would smear a picture so small that the page enlarges it.
+        kind = "jpeg" if max(image.size) > THUMBNAIL_SIDE else "png"
+        return self._add(encode_image(image, kind), kind, image.size, self._write)
 
     def _add(self, data: bytes, suffix: str, size: tuple[int, int], write: Callable[..., None]) -> Addresses:
         stem = digest_of([data])

@@ -1,112 +1,128 @@
 // Prompts down and points across. Only one page of rows is ever in the document.
-"use strict";
 
 const SAMPLES_PER_PAGE = 1200;
-const samplesPerRow = report.points.reduce((sum, point) => sum + point.samples, 0);
+const PROMPT_LENGTH = 800;
+const LAST_TURNS = 5;
+
+const samplesPerRow = sum(report.points.map((point) => point.samples));
 const rowsPerPage = Math.max(1, Math.min(100, Math.floor(SAMPLES_PER_PAGE / samplesPerRow)));
+const columnsFor = (samples) => (samplesPerRow <= 12 ? Math.min(samples, 8) : Math.ceil(Math.sqrt(samples)));
 
-const samplesOf = (row) => row.cells.flatMap((cell) => cell ?? []);
-const average = (numbers) => numbers.reduce((sum, number) => sum + number, 0) / numbers.length;
+const inputsKey = (sample) => (sample?.inputs ?? []).map((picture) => picture.full ?? picture.lost).join();
 
-const STATUS_TESTS = {
-  failed: (sample) => sample?.error,
-  missing: (sample) => !sample,
-  warned: (sample) => sample?.warnings || sample?.cut,
-  unscored: (sample) => sample && !sample.error && scoreOf(sample) === null,
-};
-
-const RANKS = {
-  lowest: average,
-  highest: (means) => -average(means),
-  spread: (means) => Math.min(...means) - Math.max(...means),
-};
-
-function searchText(row) {
-  const written = (s) => (s ? [s.prompt, s.think, s.recaption, s.text, s.error, s.warnings, s.seed] : []);
-  row.searchText ??= [row.id, row.prompt, ...row.groups, ...samplesOf(row).flatMap(written)].join("\n").toLowerCase();
-  return row.searchText;
+// The pictures that all of a row's samples were made from. Otherwise each cell shows its own.
+function sharedInputs(row) {
+  const [first, ...others] = samplesOf(row).filter(Boolean);
+  return first?.inputs && others.every((other) => inputsKey(other) === inputsKey(first))
+    ? first.inputs
+    : null;
 }
 
-function ranked(rows, rank) {
-  const key = (row) => {
-    const scores = row.cells.map((cell) => (cell ?? []).map(scoreOf).filter((score) => score !== null));
-    const means = scores.filter((each) => each.length).map(average);
-    return means.length ? rank(means) : Number.MAX_VALUE;
-  };
-  const pairs = rows.map((row) => [key(row), row]);
-  return pairs.sort((a, b) => a[0] - b[0]).map((pair) => pair[1]);
-}
-
-function selectRows() {
-  const phrase = $("search").value.trim().toLowerCase();
-  const [test, rank] = [STATUS_TESTS[$("status").value], RANKS[$("order").value]];
-  const rows = report.rows.filter(
-    (row) =>
-      view.groups.every((value, filter) => value === null || row.groups[filter] === value) &&
-      (!test || samplesOf(row).some(test)) &&
-      (!phrase || searchText(row).includes(phrase)),
+const widestInputs = (count) =>
+  Math.min(
+    3,
+    report.rows.reduce((most, row) => Math.max(most, count(row)), 0),
   );
-  view.rows = rank ? ranked(rows, rank) : rows;
-  view.page = 0;
-  renderGrid();
-}
+const takesPictures = report.points.some((point) => point.takes_pictures);
+const inputColumns = takesPictures ? widestInputs((row) => sharedInputs(row)?.length ?? 0) : 0;
+const ownInputColumns = takesPictures
+  ? widestInputs((row) => (sharedInputs(row) ? 0 : (samplesOf(row).find(Boolean)?.inputs?.length ?? 0)))
+  : 0;
 
-function renderGrid() {
-  const first = view.page * rowsPerPage;
-  const rows = view.rows.slice(first, first + rowsPerPage);
-  const head = html("tr", {}, html("th", {}, "Prompt"), report.points.map(pointHeading));
+function renderGrid(rows) {
+  const head = html(
+    "tr",
+    {},
+    html("th", { scope: "col" }, "Prompt"),
+    inputColumns && html("th", { scope: "col", class: "inputs" }, "Input"),
+    report.points.map(pointHeading),
+  );
   show("grid", html("thead", {}, head), html("tbody", {}, rows.map(gridRow)));
-  const total = counted(view.rows.length, "prompt");
-  show("count", rows.length < view.rows.length ? `${count(first + 1)}–${count(first + rows.length)} of ${total}` : total);
-  $("previous").disabled = view.page === 0;
-  $("next").disabled = first + rows.length >= view.rows.length;
+  $("nothing").hidden = rows.length > 0;
 }
 
 function pointHeading(point, index) {
-  const settings = report.varied.map((key, place) =>
-    html("div", {}, html("span", { class: "quiet" }, `${key} `), clipped(point.values[place], 60)),
-  );
-  const gaps = ["failed", "missing"].filter((name) => point[name]).map((name) => `${count(point[name])} ${name}`);
+  const gaps = ["failed", "missing"]
+    .filter((name) => point[name])
+    .map((name) => `${count(point[name])} ${name}`);
   return html(
     "th",
-    { scope: "col", title: point.label, class: overall(index)?.best ? "best" : "" },
-    settings.length ? settings : point.label,
-    gaps.length && html("div", { class: "bad" }, gaps.join(", ")),
+    { scope: "col" },
+    isSingle ? "Output" : pointName(point),
+    !isSingle && standingOf(index),
+    gaps.length && html("div", { class: "quiet bad" }, gaps.join(", ")),
   );
 }
 
 function gridRow(row) {
-  const inputs = samplesOf(row).find((sample) => sample?.inputs?.length)?.inputs ?? [];
+  const differs = (field) => cellsOf(row).some((cell) => field in cell);
+  const own = { question: differs("prompt") || differs("turns"), reference: differs("reference") };
+  const ids = distinct(cellsOf(row).map((cell) => cell.id ?? row.id)).join(", ");
+  const labels = [`id ${ids}`, ...row.groups.filter((value) => value !== report.absent)];
   const heading = html(
     "th",
     { scope: "row" },
-    html("div", { class: "prompt", dir: "auto" }, clipped(row.prompt, 600)),
-    html("div", { class: "quiet" }, [row.id, ...row.groups.filter((text) => text !== "(none)")].map((text) => clipped(text, 60)).join(" · ")),
-    inputs.map((picture) => pictureLink(picture, picture.thumbnail, "An input image")),
+    own.question ? html("div", { class: "quiet" }, "Each point has its own prompt.") : question(row),
+    !own.reference && reference(row),
+    prose(labels.map((label) => clipped(label, 80)).join(" · "), "quiet"),
   );
-  const cells = row.cells.map((cell, point) => {
-    const { draws, samples } = report.points[point];
-    const tiles = html("div", { class: draws ? "pictures" : "texts" }, cell?.map((_, number) => tile(row, point, number)));
-    tiles.style.setProperty("--columns", columnsFor(samples));
-    return html("td", {}, tiles);
-  });
-  return html("tr", {}, heading, cells);
+  const shared = sharedInputs(row);
+  const first = { row, point: row.cells.findIndex(Boolean), number: 0 };
+  const inputs =
+    shared &&
+    tileGroup(
+      "pictures",
+      inputColumns,
+      shared.map((picture) => inputTile(picture, first)),
+    );
+  const cells = report.points.map((_, point) => gridCell(row, point, { ...own, inputs: !shared }));
+  return html("tr", {}, heading, inputColumns && html("td", { class: "inputs" }, inputs), cells);
 }
 
-const columnsFor = (samples) => (samplesPerRow <= 8 ? samples : Math.ceil(Math.sqrt(samples)));
+// `own` says what the row's points do not share, so that each cell must show it.
+function gridCell(row, point, own) {
+  const [cell, { draws }] = [row.cells[point], report.points[point]];
+  const name = !isSingle && pointName(report.points[point]);
+  const kind = classes(draws ? "draws" : "writes", columnsFor(report.points[point].samples) > 2 && "many");
+  if (!cell)
+    return html("td", { class: kind }, name, html("div", { class: "quiet absent" }, "Not in this run"));
+  const groups = byInputs(cell.samples, own.inputs).map((numbers) => {
+    const places = numbers.map((number) => ({ row, point, number }));
+    const inputs = (own.inputs && cell.samples[numbers[0]]?.inputs) || [];
+    return html(
+      "div",
+      { class: "outputs" },
+      inputs.length &&
+        tileGroup(
+          "pictures",
+          Math.min(3, inputs.length),
+          inputs.map((p) => inputTile(p, places[0])),
+        ),
+      tileGroup(draws ? "pictures" : "texts", columnsFor(numbers.length), places.map(sampleTile)),
+    );
+  });
+  const input = inputOf(row, cell);
+  const asked = present([own.question && question(input), own.reference && reference(input)]);
+  return html("td", { class: kind }, name, asked.length && html("div", { class: "asked" }, asked), groups);
+}
 
-function tile(row, point, number) {
-  const sample = row.cells[point][number];
-  const score = scoreOf(sample);
-  const kind = !sample ? "missing" : sample.error ? "failed" : sample.image ? "image" : "text";
-  const text = sample?.error ?? sample?.text ?? sample?.recaption ?? sample?.think ?? kind;
-  return html(
-    "button",
-    { class: `tile ${kind}`, click: () => openViewer(row, point, number) },
-    kind === "image"
-      ? html("img", { loading: "lazy", src: sample.image.thumbnail, alt: clipped(row.prompt, 100) })
-      : html("span", { class: "words", dir: "auto" }, clipped(text, 600) || "(empty)"),
-    score !== null && html("span", { class: "score" }, score.toFixed(2)),
-    STATUS_TESTS.warned(sample) && html("span", { class: "flag", title: sample.warnings?.join("\n") ?? "cut" }, "!"),
-  );
+// The samples' numbers, grouped by the pictures that they were made from.
+function byInputs(samples, mayDiffer) {
+  const key = (number) => (mayDiffer ? inputsKey(samples[number]) : "");
+  return [...Map.groupBy(samples.keys(), key).values()];
+}
+
+function question({ prompt, turns }) {
+  if (!turns) return prose(clipped(prompt, PROMPT_LENGTH), "prompt");
+  const earlier = turns.length - LAST_TURNS;
+  return [
+    earlier > 0 && html("div", { class: "quiet" }, counted(earlier, "earlier turn")),
+    turns.slice(-LAST_TURNS).map((turn) => turnBlock({ ...turn, text: clipped(turn.text, PROMPT_LENGTH) })),
+  ];
+}
+
+const turnBlock = ({ role, text }) => html("div", { class: `turn ${role}` }, caption(role), prose(text));
+
+function reference(input) {
+  return input.reference && turnBlock({ role: "reference", text: clipped(input.reference, PROMPT_LENGTH) });
 }

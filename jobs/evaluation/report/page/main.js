@@ -1,82 +1,61 @@
-// Fills in the heading, and connects the controls.
-"use strict";
+// Draws whatever a change of the view has made stale.
 
-function renderHeading() {
-  const total = (name) => report.points.reduce((sum, point) => sum + point[name], 0);
-  const distinct = (read) => clipped([...new Set(report.points.map(read))].join(", "), 120);
-  const facts = [
-    distinct((point) => point.settings.modality),
-    distinct((point) => point.model),
-    report.points.length > 1 && counted(report.points.length, "point"),
-    `${count(total("done"))} of ${counted(total("wanted"), "sample")} done`,
-  ];
-  const gaps = ["failed", "missing"].filter(total).map((name) => ` · ${count(total(name))} ${name}`);
-  document.title = `${report.title} · genbatch`;
-  show("title", report.title);
-  show("totals", facts.filter(Boolean).join(" · "), html("span", { class: "bad" }, gaps));
-  show("notes", report.notes.map((note) => html("li", {}, note)));
-}
+let listed = []; // The rows that the view selects, in its order.
+let drawn = {}; // The view as it was last drawn.
 
-function groupFilter(column, filter) {
-  const values = [...new Set(report.rows.map((row) => row.groups[filter]))];
-  values.sort((a, b) => a.localeCompare(b, "en", { numeric: true }));
-  const change = (event) => {
-    view.groups[filter] = values[event.target.value] ?? null;
-    renderScores();
-    selectRows();
-  };
-  const all = html("option", { value: "all" }, `Any ${column}`);
-  return html("select", { "aria-label": column, change }, all, options(values.map((value) => clipped(value, 60))));
-}
+function render() {
+  const changed = (...names) =>
+    names.some((name) => String(view[name]) !== String(drawn[name]) || !(name in drawn));
+  const isNewList = changed("search", "status", "order", "groups");
+  if (isNewList || changed("metric")) listed = selectRows();
+  view.page = Math.max(0, Math.min(view.page, Math.ceil(listed.length / rowsPerPage) - 1));
+  if (!view.open?.row.cells[view.open.point]) view.open = null;
 
-function connectScores() {
-  $("scores").hidden = !report.metrics.length;
-  if (!report.metrics.length) return document.querySelectorAll(".needs-scores").forEach((node) => (node.hidden = true));
-  const variety = report.varied.map((_, index) => new Set(report.points.map((point) => point.values[index])).size);
-  view.axis = Math.max(0, variety.indexOf(Math.max(...variety)));
-  show("metric", options(report.metrics.map((metric) => metric.name)));
-  show("axis", options(axes));
-  $("axis").value = view.axis;
-  for (const id of ["axis-label", "chart"]) $(id).toggleAttribute("hidden", !axes.length);
-  for (const name of ["metric", "axis"]) {
-    $(name).addEventListener("change", () => {
-      view[name] = Number($(name).value);
-      renderScores();
-      selectRows();
-    });
+  renderControls();
+  if (report.metrics.length && changed("metric", "axis", "groups")) {
+    renderSummary();
+    renderChart();
   }
+  if (isNewList || changed("metric", "page")) {
+    renderGrid(listed.slice(view.page * rowsPerPage, (view.page + 1) * rowsPerPage));
+    measureBars();
+    if ("page" in drawn) scrollToFirstRow();
+  }
+  if (view.open) renderViewer();
+  else if ($("viewer").open || drawn.open) closeViewer(drawn.open);
+  if (window.Highlight) highlightMatches();
+  drawn = { ...view };
 }
 
-function connectSize() {
-  const resize = () => $("grid").style.setProperty("--tile", `${$("size").value}px`);
-  const columns = report.points.reduce((sum, point) => sum + columnsFor(point.samples), 0);
-  const room = innerWidth - 330 - 17 * report.points.length;
-  $("size").value = Math.max(72, Math.min(208, Math.floor((room / columns - 4) / 8) * 8));
-  $("grid").style.setProperty("--text", `${Math.max(260, Math.min(900, room / report.points.length))}px`);
-  $("size-label").hidden = !report.points.some((point) => point.draws);
-  $("size").addEventListener("input", resize);
-  resize();
+// Only upwards: a reader who is looking at the chart stays there.
+function scrollToFirstRow() {
+  scrollBy(0, Math.min(0, $("list").getBoundingClientRect().top));
 }
 
-function turnPage(step) {
-  view.page += step;
-  renderGrid();
-  document.querySelector("main").scrollIntoView();
+// The style sheet keeps the grid's heading, and whatever has the focus, clear of the bars that stay in view.
+function measureBars() {
+  const sizes = {
+    "--controls": $("controls").offsetHeight,
+    "--head": $("grid").tHead.offsetHeight,
+    "--inputs": $("grid").querySelector(".inputs")?.offsetWidth ?? 0,
+    "--window": document.documentElement.clientWidth,
+  };
+  for (const [name, size] of Object.entries(sizes)) document.body.style.setProperty(name, `${size}px`);
+}
+
+function followAddress() {
+  Object.assign(view, readAddress());
+  render();
 }
 
 renderHeading();
-connectScores();
-connectSize();
-show("filters", report.filters.map(groupFilter));
-for (const id of ["search", "status", "order"]) $(id).addEventListener("input", selectRows);
-$("previous").addEventListener("click", () => turnPage(-1));
-$("next").addEventListener("click", () => turnPage(1));
-$("close").addEventListener("click", () => $("viewer").close());
-$("viewer").addEventListener("click", (event) => event.target === $("viewer") && $("viewer").close());
-document.addEventListener("keydown", (event) => $("viewer").open && stepViewer(event));
-// The grid's heading sticks just below the controls, however many lines they take.
-new ResizeObserver(() => document.body.style.setProperty("--controls", `${$("controls").offsetHeight}px`)).observe(
-  $("controls"),
-);
-renderScores();
-selectRows();
+connectControls();
+connectViewer();
+followAddress();
+addEventListener("popstate", followAddress);
+new ResizeObserver(measureBars).observe(document.documentElement);
+new ResizeObserver(() => report.metrics.length && renderChart()).observe($("chart").parentNode);
+// A browser takes a tile that lies under a bar to be in view.
+$("grid").addEventListener("focusin", ({ target }) => {
+  if (target.matches(":focus-visible")) target.scrollIntoView({ block: "nearest", inline: "nearest" });
+});

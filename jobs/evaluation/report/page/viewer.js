@@ -1,89 +1,89 @@
-// One sample at full size, with all that is known of it.
-"use strict";
+// Opening one sample, stepping from it to its neighbours, and closing it.
 
-let viewed = null;
+const SWIPE_PIXELS = 60;
 
-function openViewer(row, point, number) {
-  viewed = { row, point, number };
-  const sample = row.cells[point]?.[number];
-  renderStage(sample, row.cells[point] ? "Not generated yet." : "This point has no such row.");
-  renderDetails(row, report.points[point], number, sample);
-  if (!$("viewer").open) $("viewer").showModal();
+// By the id of its button, each step's key and the place that it leads to, if there is one.
+const STEPS = {
+  "previous-point": { key: "ArrowLeft", from: (place) => acrossFrom(place, -1) },
+  "next-point": { key: "ArrowRight", from: (place) => acrossFrom(place, 1) },
+  "previous-sample": { key: "ArrowUp", from: (place) => downFrom(place, -1) },
+  "next-sample": { key: "ArrowDown", from: (place) => downFrom(place, 1) },
+};
+
+function acrossFrom({ row, point, number }, step) {
+  do point += step;
+  while (row.cells[point] === null);
+  return row.cells[point] && { row, point, number: Math.min(number, report.points[point].samples - 1) };
 }
 
-const pictureLink = (picture, address, alt) =>
-  html("a", { href: picture.full, target: "_blank", title: "Open the file" }, html("img", { src: address, alt }));
-
-function renderStage(sample, absence) {
-  if (!sample) return show("stage", html("p", { class: "quiet" }, absence));
-  if (sample.error) return show("stage", html("p", { class: "bad" }, sample.error));
-  if (!sample.image) return show("stage", html("p", {}, sample.text ?? sample.recaption ?? sample.think));
-  const link = pictureLink(sample.image, sample.image.full, "The generated image");
-  // A tiny image is enlarged by a whole factor, which keeps its pixels square.
-  const zoom = Math.floor(512 / Math.max(sample.width, sample.height));
-  if (zoom > 1) fill(link.firstChild, { width: sample.width * zoom, class: "enlarged" }, []);
-  show("stage", link);
+function downFrom({ row, point, number }, step) {
+  const { samples } = report.points[point];
+  if (number + step >= 0 && number + step < samples) return { row, point, number: number + step };
+  let index = listed.indexOf(row);
+  do index += step;
+  while (listed[index]?.cells[point] === null);
+  return listed[index] && { row: listed[index], point, number: step > 0 ? 0 : samples - 1 };
 }
 
-function renderDetails(row, point, number, sample) {
-  const field = (name, ...content) => content[0] && [html("h3", {}, name), html("div", {}, ...content)];
-  const folded = (name, text) => html("details", {}, html("summary", {}, name), html("pre", {}, text));
-  const inputs = (sample?.inputs ?? []).map((picture) => pictureLink(picture, picture.thumbnail, "An input image"));
-  const facts = [
-    `id ${row.id}`,
-    `row ${row.row}`,
-    `sample ${number}`,
-    sample && `seed\u00a0${sample.seed}`,
-    sample?.width && `${sample.width}×${sample.height}`,
-  ];
-  const scores = report.metrics.map((metric, index) => {
-    const score = sample?.scores?.[index] ?? "unscored";
-    return `${metric.name}: ${typeof score === "number" ? decimal(score) : score}`;
-  });
-  const warnings = [...(sample?.warnings ?? []), ...(sample?.cut ? ["cut at the token limit"] : [])];
-  const settings = Object.entries(point.settings).map(
-    ([key, value]) => `${key}=${typeof value === "string" ? value : JSON.stringify(value)}`,
-  );
+// The grid follows, so that closing the viewer leaves the reader at the last sample seen.
+function takeStep(id) {
+  const open = STEPS[id].from(view.open);
+  if (open) go({ open, page: Math.floor(Math.max(0, listed.indexOf(open.row)) / rowsPerPage) }, "viewing");
+}
+
+function renderViewer() {
+  const { row, point: index, number } = view.open;
+  const [point, input] = [report.points[index], inputOf(row, row.cells[index])];
+  const sample = input.samples[number];
+  const score = scoreOf(sample, view.metric);
   show(
-    "details",
-    html("h2", {}, point.label),
-    html("p", { class: "quiet" }, facts.filter(Boolean).join(" · ")),
-    field("Prompt", sample?.prompt ?? row.prompt),
-    field("Input", inputs.length ? inputs : null),
-    field("Thought", sample?.think),
-    field("Recaption", sample?.recaption),
-    field("Probabilities", sample?.probabilities?.map(decimal).join(", ")),
-    field("Warnings", warnings.join("\n")),
-    field("Scores", scores.join("\n")),
-    sample ? field("Redo this sample", command(sample.redo)) : field("Finish the run", command(point.command)),
-    folded("Input row", row.source),
-    folded("Settings", settings.join("\n")),
+    "viewed",
+    prose(sample?.prompt ?? input.prompt, "prompt"),
+    !isSingle && pointName(point),
+    point.samples > 1 && html("span", { class: "quiet" }, `sample ${number}`),
+    score !== null &&
+      html("span", { class: "standing" }, `${report.metrics[view.metric].name} ${figure(score)}`),
   );
+  renderStage(input, sample);
+  renderDetails(input, point, sample);
+  for (const [id, step] of Object.entries(STEPS)) $(id).ariaDisabled = !step.from(view.open);
+  if (!$("viewer").open) $("viewer").showModal();
+  for (const id of ["panes", "stage", "details"]) $(id).scrollTo(0, 0);
 }
 
-function command(text) {
-  const code = html("pre", { id: "command" }, text);
-  const copy = async (event) => {
-    const button = event.currentTarget;
-    getSelection().selectAllChildren(code); // Where the clipboard is closed, Ctrl+C is left.
-    await navigator.clipboard?.writeText(text);
-    button.textContent = navigator.clipboard ? "Copied" : "Selected";
-  };
-  return [code, html("button", { click: copy }, "Copy")];
+function closeViewer(lastSeen) {
+  $("viewer").close();
+  const tile = lastSeen && $(tileId(lastSeen));
+  tile?.focus({ preventScroll: true });
+  tile?.scrollIntoView({ block: "nearest", inline: "nearest" });
 }
 
-function stepViewer(event) {
-  let { row, point, number } = viewed;
-  const across = { ArrowLeft: -1, ArrowRight: 1 }[event.key];
-  const down = { ArrowUp: -1, ArrowDown: 1 }[event.key];
-  if (!(across || down) || event.altKey || event.metaKey) return;
-  event.preventDefault();
-  if (across) {
-    if (!report.points[(point += across)]) return;
-    number = Math.min(number, report.points[point].samples - 1);
-  } else if ((number += down) < 0 || number >= report.points[point].samples) {
-    if (!(row = view.rows[view.rows.indexOf(row) + down])) return;
-    number = down > 0 ? 0 : report.points[point].samples - 1;
-  }
-  openViewer(row, point, number);
+function connectViewer() {
+  const close = () => view.open && go({ open: null });
+  $("close").addEventListener("click", close);
+  $("viewer").addEventListener("cancel", close);
+  $("viewer").addEventListener("pointerdown", (event) => event.target === $("viewer") && close());
+  for (const id in STEPS) $(id).addEventListener("click", () => takeStep(id));
+  for (const id of ["previous-point", "next-point"]) $(id).hidden = isSingle;
+  document.addEventListener("keydown", (event) => {
+    const id = Object.keys(STEPS).find((name) => STEPS[name].key === event.key);
+    if (!view.open || !id || event.altKey || event.ctrlKey || event.metaKey || event.shiftKey) return;
+    event.preventDefault();
+    takeStep(id);
+  });
+  connectSwipe();
+}
+
+function connectSwipe() {
+  let start = null;
+  $("stage").addEventListener(
+    "touchstart",
+    ({ touches }) => (start = touches.length === 1 ? touches[0] : null),
+  );
+  $("stage").addEventListener("touchend", ({ changedTouches: [end] }) => {
+    if (!start || visualViewport.scale > 1) return; // A reader who has zoomed in is looking around.
+    const [across, down] = [end.clientX - start.clientX, end.clientY - start.clientY];
+    if (Math.abs(across) < Math.max(SWIPE_PIXELS, 2 * Math.abs(down))) return;
+    takeStep(`${across < 0 ? "next" : "previous"}-${isSingle ? "sample" : "point"}`);
+  });
 }

@@ -1,0 +1,69 @@
+// What the reader has chosen, and its form in the address. A name that this report lacks is ignored.
+
+const variety = report.varied.map(
+  (_, setting) => distinct(report.points.map((p) => p.values[setting])).length,
+);
+const mainSetting = variety.indexOf(Math.max(...variety));
+
+// A single run has no swept setting, so it is charted against a column of its input.
+const COST = "device-seconds";
+const hasCosts = !isSingle && report.points.every((point) => point.seconds);
+const axes = isSingle ? report.filters : [...report.varied, ...(hasCosts ? [COST] : [])];
+
+const view = {}; // As `readAddress` gives it. Only `go` and the browser's history change it.
+
+function readAddress(hash = location.hash) {
+  const given = new URLSearchParams(hash.slice(1));
+  const placeOf = (name, choices, otherwise) =>
+    choices.includes(given.get(name)) ? choices.indexOf(given.get(name)) : otherwise;
+  const whole = (name) => (/^\d{1,9}$/.test(given.get(name)) ? Number(given.get(name)) : null);
+  const offered = (id) =>
+    [...$(id).options].some((each) => each.value === given.get(id)) ? given.get(id) : "";
+  const row = report.rows[whole("row")];
+  const point = placeOf(
+    "point",
+    report.points.map((each) => each.label),
+    isSingle ? 0 : null,
+  );
+  const number = whole("sample") ?? 0;
+  return {
+    search: given.get("search") ?? "",
+    status: offered("status"),
+    order: offered("order"),
+    groups: report.filters.map((column, filter) => placeOf(`where.${column}`, groupValues[filter], null)),
+    metric: placeOf(
+      "score",
+      report.metrics.map((metric) => metric.name),
+      0,
+    ),
+    axis: placeOf("against", axes, Math.max(0, mainSetting)),
+    page: Math.max(0, whole("page") - 1),
+    open: row && number < report.points[point]?.samples ? { row, point, number } : null,
+  };
+}
+
+function address() {
+  const usual = readAddress("");
+  const given = new URLSearchParams();
+  for (const name of ["search", "status", "order"]) if (view[name]) given.set(name, view[name]);
+  view.groups.forEach((value, filter) => {
+    if (value !== null) given.set(`where.${report.filters[filter]}`, groupValues[filter][value]);
+  });
+  if (view.metric !== usual.metric) given.set("score", report.metrics[view.metric].name);
+  if (view.axis !== usual.axis) given.set("against", axes[view.axis]);
+  if (view.page) given.set("page", view.page + 1);
+  if (view.open) {
+    given.set("row", view.open.row.place);
+    if (!isSingle) given.set("point", report.points[view.open.point].label);
+    given.set("sample", view.open.number);
+  }
+  return `#${given}`;
+}
+
+// Changes in a row of one `gesture`, such as typing, are one step for the Back button.
+function go(changes, gesture = null) {
+  Object.assign(view, changes);
+  render();
+  const continues = gesture && history.state === gesture;
+  history[continues ? "replaceState" : "pushState"](gesture, "", address());
+}

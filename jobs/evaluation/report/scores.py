@@ -1,0 +1,68 @@
+"""Each metric's tables and verdicts, as `jobs.score` works them out."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+from typing import Any
+
+from jobs.evaluation.matching import Matching
+from jobs.evaluation.points import Point
+from jobs.evaluation.scoring.scorer import Metric
+from jobs.evaluation.scoring.stored import read_marks
+from jobs.evaluation.scoring.summary import Group, Line, compare, group_rows, tally_run
+from jobs.evaluation.scoring.table import _decimals
+from jobs.evaluation.scoring.verdict import verdict
+
+_SIGNS = dict.fromkeys(("mean", "low", "high", "shared_mean"), "") | dict.fromkeys(
+    ("gap_mean", "gap_low", "gap_high"), "+"
+)
+
+
+def describe_metrics(
+    points: Sequence[Point], metrics: Sequence[Metric], columns: Sequence[str], matching: Matching
+) -> Iterator[dict[str, Any]]:
+    """There is a table of all rows, and one for each value of each of these input columns."""
+    groups = [group_rows(point.run, columns) for point in points if metrics]
+    numbers = {point.label: number for number, point in enumerate(points)}
+    for metric, name in zip(metrics, _distinct_names(metrics), strict=True):
+        tallies = [
+            tally_run(point.run, read_marks(point.run, metric.identity), each)
+            for point, each in zip(points, groups, strict=True)
+        ]
+        lines = compare(points, tallies, lower_is_better=metric.lower_is_better, matching=matching)
+        yield {
+            "name": name,
+            "description": metric.description,
+            "lower_is_better": metric.lower_is_better,
+            "tables": [
+                _table(group, list(some), numbers) for group, some in groupby(lines, lambda x: x.group)
+            ],
+        }
+
+
+def _table(group: Group, lines: Sequence[Line], numbers: dict[str, int]) -> dict[str, Any]:
+    decimals = _decimals(lines)
+
+    def describe(line: Line) -> dict[str, Any]:
+        fields, cohort = line.as_json(), line.standing and line.standing.cohort
+        # JavaScript rounds a half otherwise than the terminal's table does.
+        written = {
+            name: format(fields[name], f"{sign}.{decimals}f")
+            for name, sign in _SIGNS.items()
+            if fields[name] is not None
+        }
+        return fields | {"point": numbers[line.point.label], "cohort": cohort, "written": written}
+
+    column, value = group or (None, None)
+    return {
+        "column": column,
+        "value": value,
+        "verdict": list(verdict(lines)),
+        "lines": list(map(describe, lines)),
+    }
+
+
+def _distinct_names(metrics: Sequence[Metric]) -> list[str]:
+    """Runs scored under one name but by different judges, columns or code are never mixed."""
+    uses = Counter(metric.name for metric in metrics)
+    return [m.name if uses[m.name] == 1 else f"{m.name} ({m.identity[:6]})" for m in metrics]
