@@ -78,13 +78,13 @@ def inpainting(root):
 
 def captions(root):
     rows = [
-        row | {"prompt": "What is this?", "reference": f"A plain {row['id']}."}
+        row | {"prompt": "What is this?", "transcript": f"A plain {row['id']}."}
         for row in photos(root / "photos", wall="grey", sky="skyblue")
     ]
     run = make_run(
         root / "photos" / "captions", rows, "-m", *WRITE, "modality=img2text", "ar.model=small,large"
     )
-    genbatch.open_sweep(run).score("cer", reference="reference")
+    genbatch.open_sweep(run).score("cer", reference="transcript")
     return [run]
 
 

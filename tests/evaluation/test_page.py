@@ -407,6 +407,9 @@ def test_escape_leaves_the_reader_at_the_last_sample_seen(visit):
     page.keyboard.press("Escape")
     assert page.text_content("#count") == "101–200 of 450 prompts" and not page.is_visible("#viewer")
     assert page.get_attribute(".tile:focus", "id") == "tile-123-0-0" and is_seen(page, ".tile:focus")
+    page = visit(runs.long, page=3, row=260, sample=0)
+    page.keyboard.press("Escape")
+    assert page.url.endswith("#page=3") and is_seen(page, "#tile-260-0-0:focus")
 
 
 def test_search_takes_all_words_in_any_order_and_no_hidden_seed(visit):

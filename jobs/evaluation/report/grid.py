@@ -72,9 +72,7 @@ class Grid:
     def _add(self, point: int, run: Run, progress: tqdm) -> None:
         places, inputs = self._places[point], Inputs(run)
         start = replace(run, manifest=replace(run.manifest, rows=max(places, default=-1) + 1))
-        questions = Questions(
-            run, [name for metric in self._metrics if (name := getattr(metric, "reference", None))]
-        )
+        questions = Questions(run, [metric.reference for metric in self._metrics if metric.reference])
         samples = Samples(
             run, inputs, [_marks(start, metric, places) for metric in self._metrics], self._shared
         )
