@@ -44,15 +44,16 @@ class InputColumns:
 
     def fields(self, taken: Collection[str]) -> dict[str, pa.Field]:
         """By the input's own name. One whose name is taken becomes `input.NAME`."""
-        fields, used = {}, {*taken, *self._shapes}
+        taken = {name.lower() for name in taken}  # SQL engines, and our own reader, ignore letter case.
+        fields, used = {}, {*taken, *(key.lower() for key in self._shapes)}
         for key, shape in self._shapes.items():
             name = key
             if key in self._repeated:
                 continue
-            if key in taken:
-                while name in used:
+            if key.lower() in taken:
+                while name.lower() in used:
                     name = f"input.{name}"
-                used.add(name)
+                used.add(name.lower())
             fields[key] = pa.field(name, pa.json_() if (kind := shape.arrow_type()) is None else kind)
         return fields
 
@@ -127,7 +128,7 @@ class _Shape:
         if self._types == {int, float}:
             return pa.float64() if max(-self._low, self._high) <= 2**53 else None
         if self._types == {int}:
-            return pa.int64() if self._high < 2**63 else pa.uint64() if self._low == 0 else None
+            return pa.int64() if self._high < 2**63 else None  # Most loaders of `datasets` fail on uint64.
         if self._types == {list} and self._items:
             items = self._items.arrow_type()
             return None if items is None else pa.list_(items)

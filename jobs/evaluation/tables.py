@@ -102,10 +102,6 @@ def _series(column: pa.ChunkedArray) -> "pandas.Series":
 
     if column.type == pa.json_() or pa.types.is_nested(column.type):
         return pandas.Series(python_values(column), dtype=object)
-    nullable = {
-        pa.int64(): pandas.Int64Dtype(),
-        pa.uint64(): pandas.UInt64Dtype(),
-        pa.bool_(): pandas.BooleanDtype(),
-    }
+    nullable = {pa.int64(): pandas.Int64Dtype(), pa.bool_(): pandas.BooleanDtype()}
     series: pandas.Series = column.to_pandas(types_mapper=nullable.get if column.null_count else None)
     return series

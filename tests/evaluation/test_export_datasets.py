@@ -16,7 +16,13 @@ from tests.running.test_stored_runs import STORED
 
 EDIT = (*DRAW, "modality=img2img", "data.mask_column=mask", "data.control_column=depth", "samples=2")
 CAPTION = (*WRITE, "modality=img2text", "prompt=say a new caption")
-LATE = {"hash": 2**62 + 1, "tags": ["x"], "meta": {"file_name": "/etc/x"}, "old_file_name": "gone.png"}
+LATE = {
+    "phash": 2**64 - 1,
+    "hash": 2**62 + 1,
+    "tags": ["x"],
+    "meta": {"file_name": "/etc/x"},
+    "old_file_name": "gone.png",
+}
 
 
 def picture(path, shade):
@@ -142,7 +148,7 @@ def test_a_picture_that_has_changed_or_gone_is_never_exported_as_the_input(tmp_p
     shutil.rmtree(photos)
     exported(run, "parquet", table := tmp_path / "table")
     assert pandas.read_parquet(table)["input_images"].isna().all()
-    assert "3 of them lack their input pictures" in capsys.readouterr().out
+    assert "For 3 of them, the input pictures are gone" in capsys.readouterr().out
 
 
 def test_the_card_has_the_model_settings_counts_and_cost_but_no_path_or_secret(drawn, to):

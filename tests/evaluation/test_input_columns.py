@@ -35,7 +35,7 @@ def nested(depth):
     ("values", "kind"),
     [
         ([None, 2**62 + 1], pa.int64()),
-        ([1, 2**64 - 1], pa.uint64()),
+        ([1, 2**64 - 1], pa.json_()),
         ([1, 0.5], pa.float64()),
         (["007", "2024-01-01", "😀 \\ud83d"], pa.string()),
         ([None, None], pa.string()),
@@ -44,7 +44,6 @@ def nested(depth):
         ([5, "5", None, "", 0], pa.json_()),
         ([0.5, True], pa.json_()),
         ([0.5, 2**53 + 1], pa.json_()),
-        ([-1, 2**63], pa.json_()),
         ([["ab"], "ab"], pa.json_()),
         ([{}], pa.json_()),
         ([{str(number): 1} for number in range(101)], pa.json_()),
@@ -71,6 +70,7 @@ def test_a_taken_name_gets_a_prefix_unless_it_only_repeats_ours():
         {"input.id": 7, "input.input.source": "web", "input.source": "theirs"}
     ]
     assert table_of([{"prompt": "p"}, {"prompt": "q"}]).to_pydict() == {"input.prompt": ["p", "q"]}
+    assert table_of([{"Prompt": "p", "Tag": 1}]).column_names == ["input.Prompt", "Tag"]
 
 
 def test_keys_that_are_data_do_not_make_a_column_each():

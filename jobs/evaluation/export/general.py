@@ -70,7 +70,7 @@ def _with_pictures(samples: Samples) -> Batches:
         yield batch
     if lacking:
         samples.notes.append(
-            f"{lacking:,} of them lack their input pictures, which are gone, cannot be read or have changed."
+            f"For {lacking:,} of them, the input pictures are gone, cannot be read or have changed."
         )
 
 

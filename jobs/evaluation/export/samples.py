@@ -92,7 +92,7 @@ class Samples:
             f"{n:,} {'is' if n == 1 else 'are'} left out, as {why}." for why, n in left_out.items() if n
         ]
         if self._failed:
-            lines.append(f"{self._failed:,} of them failed, and hold an error instead of a result.")
+            lines.append(f"{self._failed:,} of them failed, with an error instead of a result.")
         if manifest.rows < manifest.input_rows:
             lines.append(
                 f"The run covers only {manifest.rows:,} of its input's {manifest.input_rows:,} rows."
