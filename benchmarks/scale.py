@@ -42,7 +42,7 @@ def export(run: Path, layout: str, *options: str) -> Line:
 
 
 def scoring(run: Path) -> Line:
-    return command("score, a function", "score", run, "--scorer=benchmarks.rivals.luck")
+    return command("score, a function", "score", run, "--scorer=benchmarks.rivals.luck", "--name=luck")
 
 
 def text_rows(folder: Path, count: int) -> Iterator[Line]:

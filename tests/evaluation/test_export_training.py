@@ -109,8 +109,9 @@ def test_a_point_that_keeps_nothing_gets_no_folder(swept, to, capsys):
 
 
 def test_sft_leaves_out_cut_replies_before_it_picks_the_best(replied, to, capsys):
-    exported(replied, "sft", to, "--partial", "--score", "gain", "--best", 1)
-    rows = pq.read_table(to / "data").to_pylist()
+    assert "writes Parquet" in refusal(replied, "sft", to.with_suffix(".jsonl"), "--partial")
+    exported(replied, "sft", file := to.with_suffix(".parquet"), "--partial", "--score", "gain", "--best", 1)
+    rows = pq.ParquetFile(file).read().to_pylist()
     assert [row["messages"][1]["content"] for row in rows] == ["3 a", "1 a", "5", "7"]
     assert rows[0]["messages"][0] == {"role": "user", "content": results(*REPLIES["spread"])}
     assert list(rows[0]) == ["messages", "id", "row", "sample", "score.gain", "score.loss"]

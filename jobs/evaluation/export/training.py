@@ -28,6 +28,7 @@ from jobs.reader.hashing import COMPARED_COLUMNS
 from jobs.store import Run
 from jobs.store.schema import schema_of
 from prompt_utils.conversation import Conversation
+from prompt_utils.errors import SettingsError
 
 Example = dict[str, Any]
 
@@ -106,12 +107,19 @@ def _records(samples: Samples) -> Iterator[Record]:
     return records_in(with_input_pictures(samples.run, iter(samples)))
 
 
-def _write(run: Run, examples: Iterable[Example], schema: pa.Schema, to: Path) -> Written:
+def _write(samples: Samples, examples: Iterable[Example], schema: pa.Schema, to: Path) -> Written:
+    if samples.file_suffix == ".jsonl":
+        raise SettingsError(
+            f"{samples.name} writes Parquet. Give --to a folder, or a name that ends in .parquet."
+        )
+    run, is_lone_file = samples.run, samples.file_suffix == ".parquet"
     examples, count = iter(examples), 1 if draws(run) or takes_images(run) else _TEXTS_AT_ONCE
     batches = (_batch(some, schema) for some in iter(lambda: list(islice(examples, count)), []))
-    for path, shard in shards_of(batches, to / "data", "parquet"):
+    for path, shard in shards_of(
+        batches, to if is_lone_file else to / "data", "parquet", is_one=is_lone_file
+    ):
         write_table(path, shard, schema)
-    return Written(data_files="data/train-*.parquet")
+    return Written() if is_lone_file else Written(data_files="data/train-*.parquet")
 
 
 def _batch(examples: Sequence[Example], schema: pa.Schema) -> pa.RecordBatch:
@@ -132,7 +140,7 @@ def _write_sft(samples: Samples, to: Path) -> Written:
 
     # There is no `prompt` column, which would make TRL look for a `completion`.
     fields = [*chats.fields("messages").items(), *schema_of(["id", "row", "sample"]), *samples.score_fields]
-    return _write(samples.run, examples(), pa.schema(fields), to)
+    return _write(samples, examples(), pa.schema(fields), to)
 
 
 def _write_pairs(samples: Samples, to: Path) -> Written:
@@ -151,7 +159,7 @@ def _write_pairs(samples: Samples, to: Path) -> Written:
                     **{"id": chosen["id"], "row": chosen["row"]},
                 }
 
-    return _write(samples.run, examples(), pa.schema(fields | _PAIR_FIELDS), to)
+    return _write(samples, examples(), pa.schema(fields | _PAIR_FIELDS), to)
 
 
 Sides = tuple[dict[str, pa.DataType], Callable[[Record, Record], Example | None]]
