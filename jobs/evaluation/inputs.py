@@ -47,7 +47,6 @@ class Inputs:
         self._reads_pictures = takes_images(run) or bool(condition_roles(run))
         self._rows: Iterator[Row] = iter(())
         self._current: Row | None = None
-        self.has_lost_pictures = False  # Whether a record's pictures were asked for, and are gone or changed.
 
     @cached_property
     def input(self) -> Input | None:
@@ -79,9 +78,5 @@ class Inputs:
 
     def images(self, record: Mapping[str, Any]) -> Sequence[ImageRef]:
         """The pictures of that row: its input pictures, then any mask and control picture."""
-        if not self._reads_pictures:
-            return ()
-        if row := self.row_of(record):
-            return pictures_of(row, record["sample"])
-        self.has_lost_pictures = True
-        return ()
+        row = self.row_of(record) if self._reads_pictures else None
+        return pictures_of(row, record["sample"]) if row else ()

@@ -37,7 +37,7 @@ def card_of(samples: Samples, written: Written) -> str:
         dict.fromkeys(f"`{text}`" for key, text in settings.items() if key in ("ar.model", "dit.model"))
     )
     counts = [
-        f"Of {manifest.rows:,} x {manifest.samples:,} samples, {progress.done:,} are done in the run.",
+        f"The run has done {progress.done:,} of {progress.wanted:,} samples, {manifest.samples:,} a prompt.",
         f"This export has {samples.amount}.",
         *samples.describe(),
     ]
@@ -72,9 +72,8 @@ def _shown(key: str, value: Any) -> str:
         return f"[{','.join(_shown(key, item) for item in value)}]"
     if value is None or isinstance(value, int | float):
         return json.dumps(value)
-    if ".options." in key or not isinstance(
-        value, str
-    ):  # An engine's options may be anything, such as headers.
+    # An engine's options may be anything, such as headers.
+    if ".options." in key or not isinstance(value, str):
         return _NOT_SHOWN
     if _PINNED.fullmatch(value) or (key.endswith(".model") and re.fullmatch(_HUB_ID, value)):
         return value

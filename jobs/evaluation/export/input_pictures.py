@@ -47,14 +47,12 @@ def with_input_pictures(run: Run, batches: Batches) -> Batches:
         for batch in _small(batches):
             found = [_find(inputs, record) for record in batch.select(COMPARED_COLUMNS).to_pylist()]
             distinct = dict(filter(None, found))
-            read = dict(
-                zip(distinct, readers.map(partial(_read, run), distinct, distinct.values()), strict=True)
-            )
+            pictures = readers.map(partial(_read, run), distinct, distinct.values())
+            read = dict(zip(distinct, pictures, strict=True))
             cells = [read[each[0]] if each else {} for each in found]
             for field in fields:
-                batch = batch.append_column(
-                    field, pa.array([each.get(field.name) for each in cells], field.type)
-                )
+                column = pa.array([each.get(field.name) for each in cells], field.type)
+                batch = batch.append_column(field, column)
             yield batch
 
 

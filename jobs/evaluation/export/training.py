@@ -31,9 +31,18 @@ from prompt_utils.conversation import Conversation
 from prompt_utils.errors import SettingsError
 
 Example = dict[str, Any]
+# The columns of a pair's prompt and two sides, and what fills them from the chosen and the rejected sample.
+Sides = tuple[dict[str, pa.DataType], Callable[[Record, Record], Example | None]]
 
 _TEXTS_AT_ONCE = 256
 _PLAIN_TURN = pa.struct({"role": pa.string(), "content": pa.string()})
+# diffusers' Diffusion-DPO script reads Pick-a-Pic's columns, and has no option for others.
+_PICK_A_PIC_FIELDS = {
+    "caption": pa.string(),
+    "jpg_0": pa.binary(),
+    "jpg_1": pa.binary(),
+    "label_0": pa.float64(),
+}
 _PAIR_FIELDS = {
     **dict.fromkeys(("score_chosen", "score_rejected"), pa.float64()),
     "id": pa.string(),
@@ -86,11 +95,8 @@ def _are_plain(run: Run) -> bool:
     for record in run.records([*COMPARED_COLUMNS, "think", "tool_calls"]):
         if record["think"] or record["tool_calls"]:
             return False
-        if (
-            (row := conversations.row(record))
-            and row.messages
-            and not is_plain(conversations.asked(record, row))
-        ):
+        row = conversations.row(record)
+        if row and row.messages and not is_plain(conversations.asked(record, row)):
             return False
     return True
 
@@ -115,9 +121,8 @@ def _write(samples: Samples, examples: Iterable[Example], schema: pa.Schema, to:
     run, is_lone_file = samples.run, samples.file_suffix == ".parquet"
     examples, count = iter(examples), 1 if draws(run) or takes_images(run) else _TEXTS_AT_ONCE
     batches = (_batch(some, schema) for some in iter(lambda: list(islice(examples, count)), []))
-    for path, shard in shards_of(
-        batches, to if is_lone_file else to / "data", "parquet", is_one=is_lone_file
-    ):
+    folder = to if is_lone_file else to / "data"
+    for path, shard in shards_of(batches, folder, "parquet", is_one=is_lone_file):
         write_table(path, shard, schema)
     return Written() if is_lone_file else Written(data_files="data/train-*.parquet")
 
@@ -154,15 +159,15 @@ def _write_pairs(samples: Samples, to: Path) -> Written:
             rejected, chosen = sorted(pair, key=lambda record: selection.merit(record[score]))
             if sides := sides_of(chosen, rejected):
                 yield sides | {
-                    **{"score_chosen": chosen[score], "score_rejected": rejected[score]},
-                    **{"sample_chosen": chosen["sample"], "sample_rejected": rejected["sample"]},
-                    **{"id": chosen["id"], "row": chosen["row"]},
+                    "score_chosen": chosen[score],
+                    "score_rejected": rejected[score],
+                    "id": chosen["id"],
+                    "row": chosen["row"],
+                    "sample_chosen": chosen["sample"],
+                    "sample_rejected": rejected["sample"],
                 }
 
     return _write(samples, examples(), pa.schema(fields | _PAIR_FIELDS), to)
-
-
-Sides = tuple[dict[str, pa.DataType], Callable[[Record, Record], Example | None]]
 
 
 def _text_sides(samples: Samples) -> Sides:
@@ -188,14 +193,7 @@ def _picture_sides(samples: Samples) -> Sides:
         pick_a_pic = {"jpg_0": chosen["image"]["bytes"], "jpg_1": rejected["image"]["bytes"], "label_0": 1.0}
         return ours | pick_a_pic | {"caption": chosen["prompt"]} | {name: chosen[name] for name in given}
 
-    fields = {"prompt": pa.string(), "chosen": PICTURE, "rejected": PICTURE, **given}
-    # diffusers' Diffusion-DPO scripts read Pick-a-Pic's columns, and have no option for others.
-    return fields | {
-        "caption": pa.string(),
-        "jpg_0": pa.binary(),
-        "jpg_1": pa.binary(),
-        "label_0": pa.float64(),
-    }, sides
+    return {"prompt": pa.string(), "chosen": PICTURE, "rejected": PICTURE} | given | _PICK_A_PIC_FIELDS, sides
 
 
 def _needs_answers(run: Run) -> str | None:
