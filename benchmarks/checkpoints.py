@@ -15,7 +15,7 @@ from pipelines.demo.captions import TRAINING
 def save_checkpoints(model: Path, folder: Path, count: int) -> list[Path]:
     """The model's denoiser on a random walk. The names sort as the steps do, which pairs the pictures."""
     name = "unet" if (model / "unet").is_dir() else "transformer"
-    denoiser = diffusers.AutoModel.from_pretrained(model / name).requires_grad_(False)
+    denoiser = diffusers.AutoModel.from_pretrained(str(model / name)).requires_grad_(False)
     torch.manual_seed(0)
     folders = [folder / f"checkpoint-{step:03}" / name for step in range(count)]
     for each in folders:

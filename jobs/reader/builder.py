@@ -195,7 +195,11 @@ class RowBuilder:
     def _converse(self, row: Row, record: Record, turns: list[Any], system: str | None) -> str:
         is_begun = "continue_final_message" in row.chat_fields
         conversation = read_conversation(
-            turns, system, row.images, lambda value: self._finder.pictures_in(value, record.folder), is_begun
+            turns,
+            system,
+            row.images,
+            lambda value: [*self._finder.pictures_in(value, record.folder)],
+            is_begun,
         )
         if conversation.has_tool_calls:
             if self._draws:

@@ -1,12 +1,16 @@
 """Inpainting and ControlNet, against diffusers called directly on one row at a time."""
 
+import random
 from dataclasses import replace
 
 import diffusers
+import numpy as np
 import pytest
 import torch
 from PIL import Image
 
+from pipelines.demo import MODEL_DIR, shapes
+from pipelines.demo.captions import Scene
 from pipelines.engines.diffusers import KIND
 from prompt_utils.errors import SettingsError
 from tests.diffusers import tiny
@@ -94,6 +98,31 @@ def test_each_row_gets_the_librarys_picture(
     for row, result in zip(rows, results, strict=True):
         assert distance(result.image, direct(row, row)) <= 2
     assert distance(results[1].image, direct(rows[1], rows[0])) > 4
+
+
+@slow
+def test_a_controlnet_of_another_family_is_the_settings_fault_and_no_rows(checkpoint, tmp_path):
+    tiny.controlnet("sd").save_pretrained(tmp_path)
+    point = task_for(checkpoint("sdxl"), "text2img", CONTROL, controlnet=str(tmp_path))
+    with pytest.raises(SettingsError, match=r"Check that dit\.controlnet can go with"):
+        run(KIND.load(point), rows_for("text2img", CONTROL), point)
+
+
+@slow
+def test_the_demo_repaints_only_under_the_mask_though_its_latents_have_eight_channels():
+    def half(image, left):
+        return image.crop((0, 0, 32, 64) if left else (32, 0, 64, 64))
+
+    source = shapes.draw(Scene("red", "circle", "one", "right"), random.Random(0))
+    row = replace(request(0, "a blue square on the left", [source]), mask=mask(0, (64, 64)))
+    point = task_for(str(MODEL_DIR), "img2img", MASK, steps=10, guidance=2.0)
+    engine = KIND.load(point)
+    for weights in (None, str(MODEL_DIR / "unet")):
+        (result,) = run(engine, [row], replace(point, dit=replace(point.dit, weights=weights)))
+        changes = [
+            np.abs(np.asarray(half(result.image, left), int) - half(source, left)).mean() for left in (1, 0)
+        ]
+        assert changes[0] > 2 * changes[1]
 
 
 @slow

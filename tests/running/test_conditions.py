@@ -18,6 +18,7 @@ def rows(job):
     jsonl(job.input, {"prompt": "a cat", "image": "a.png", "mask": "m.png", "edges": "e.png"})
 
 
+@pytest.mark.slow
 def test_a_mask_and_a_control_picture_pass_through_a_run_that_only_thinks_and_are_tied_to_the_sample(job):
     assert job.run(*EDIT, *BOTH, "topology=ar", "output.dir=thoughts").code == 0
     code, output = job.run(*EDIT, "data.path=thoughts")

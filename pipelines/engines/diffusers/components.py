@@ -62,7 +62,7 @@ def strict_loading(model: str, unused: Sequence[str], load_denoiser: Callable[..
 
     def from_transformers(cls: type, folder: str, **arguments: Any) -> Any:
         arguments["use_kernels"] = False  # Transformers would fetch code from the hub, and run it.
-        blame = {"what": name_of(folder), "stage": "dit", "unused": (*_HEADS, *unused)}
+        blame: dict[str, Any] = {"what": name_of(folder), "stage": "dit", "unused": (*_HEADS, *unused)}
         return weights.load_strictly(load_encoder.__get__(cls), folder, **blame, **arguments)
 
     def from_diffusers(cls: type, folder: str, **arguments: Any) -> Any:

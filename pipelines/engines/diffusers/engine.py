@@ -188,8 +188,11 @@ class DiffusersEngine:
                 f"One image does not fit in memory at this dit.size. {memory_advice(self._task)}\n"
                 f"{failure.message}"
             )
-        kind = SettingsError if failure.refusal else RuntimeError
-        raise kind(f"{name} cannot draw with these dit settings: {failure.message}")
+        # A part from another family of models fails with whatever error its first tensor meets.
+        parts = [f"dit.{part}" for part in ("controlnet", "scheduler") if getattr(dit_of(self._task), part)]
+        advice = f"\nCheck that {' and '.join(parts)} can go with this dit.model." * bool(parts)
+        kind = SettingsError if failure.refusal or parts else RuntimeError
+        raise kind(f"{name} cannot draw with these dit settings: {failure.message}{advice}")
 
     def _attempt(self, batch: list[Drawing]) -> list[Result] | _Failure:
         try:

@@ -19,7 +19,7 @@ from pipelines.engines.diffusers.components import DENOISERS, default_dtype, loa
 from pipelines.engines.diffusers.cpu import tune_for_cpu
 from pipelines.engines.diffusers.models import DenoiserLoader, load_controlnet
 from pipelines.engines.diffusers.options import QUANTIZATIONS, Options, dit_of
-from pipelines.engines.diffusers.repairs import repair
+from pipelines.engines.diffusers.repairs import repair, repair_denoiser
 from pipelines.settings import DitSettings, Task
 from prompt_utils.errors import SettingsError
 
@@ -61,6 +61,7 @@ def swap_denoiser(
     with weights_must_fit(f"dit.weights={dit.weights}", memory_advice(task)):
         with _quantizing_on(devices[0], dit):
             pipe.register_modules(**{name: loader.load(dit)})
+        repair_denoiser(pipe)
         _place(pipe, [getattr(pipe, name)], task, devices)
 
 

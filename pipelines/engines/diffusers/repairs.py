@@ -16,6 +16,14 @@ def repair(pipe: DiffusionPipeline) -> None:
             component.register_forward_pre_hook(_mark_image_tokens, with_kwargs=True)
     if hasattr(getattr(pipe, "vae", None), "decode"):
         pipe.vae.decode = _raising_memory_error(pipe.vae.decode)
+    repair_denoiser(pipe)
+
+
+def repair_denoiser(pipe: Any) -> None:
+    """This pipeline knows a UNet that takes no mask by its 4 channels, whatever the latents have."""
+    is_inpainting = type(pipe).__name__ == "StableDiffusionInpaintPipeline"
+    if is_inpainting and pipe.unet.config.in_channels == pipe.vae.config.latent_channels:
+        pipe.unet.register_to_config(in_channels=4)
 
 
 def _mark_image_tokens(encoder: Any, args: Any, kwargs: dict[str, Any]) -> None:

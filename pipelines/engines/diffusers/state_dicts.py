@@ -42,7 +42,7 @@ def as_diffusers_folder(
 
 
 def _link_as_shards(files: Sequence[Path], folder: Path) -> None:
-    shards = {}
+    shards: dict[str, str] = {}
     for number, file in enumerate(files, 1):
         link = folder / f"{STEM}{f'-{number:05}-of-{len(files):05}' * (len(files) > 1)}.safetensors"
         link.symlink_to(file.absolute())

@@ -35,12 +35,11 @@ class HubWeights(HubLora):
         name = self.weights()
         file = Path(hf_hub_download(self.repo, name, revision=self.revision))
         commit = file.parents[name.count("/")].name
-        for patterns in _ON_THE_HUB if file.name == CONFIG else ():
-            if not _has_all_shards(file.parent, patterns):
-                wanted = [name.removesuffix(CONFIG) + pattern for pattern in patterns]
-                snapshot_download(self.repo, revision=commit, allow_patterns=wanted)
-            if _has_all_shards(file.parent, patterns):
+        for patterns in _ON_THE_HUB:
+            if file.name != CONFIG or any(_has_all_shards(file.parent, plain) for plain in _ON_THE_HUB[:2]):
                 break
+            wanted = [name.removesuffix(CONFIG) + pattern for pattern in patterns]
+            snapshot_download(self.repo, revision=commit, allow_patterns=wanted)
         return file
 
 
