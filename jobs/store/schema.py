@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import accumulate, chain
 from typing import Any
 
 import pyarrow as pa
@@ -55,6 +56,15 @@ def to_batch(columns: Mapping[str, Sequence[Any]]) -> pa.RecordBatch:
         for field in SCHEMA
     ]
     return pa.RecordBatch.from_arrays(arrays, schema=SCHEMA)
+
+
+def metrics_column(numbers: Sequence[Mapping[str, float]]) -> pa.Array:
+    """Built from flat lists, which is several times quicker than from an object for each number."""
+    kind = SCHEMA.field("metrics").type
+    names = pa.array(list(chain.from_iterable(numbers)), pa.string())
+    values = pa.array([value for each in numbers for value in each.values()], pa.float64())
+    pairs = pa.StructArray.from_arrays([names, values], fields=list(kind.value_type))
+    return pa.ListArray.from_arrays(pa.array([0, *accumulate(map(len, numbers))], pa.int32()), pairs, kind)
 
 
 def schema_of(columns: Iterable[str]) -> pa.Schema:

@@ -4,10 +4,11 @@ It is for a notebook's function, which no other process can call, and for scorer
 worker's start and its care for each sample would take longer than they do.
 """
 
+import gc
 import os
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing
+from contextlib import ExitStack, closing
 from typing import TYPE_CHECKING
 
 import pyarrow as pa
@@ -33,7 +34,10 @@ def fill_in_process(plans: Sequence[ScoringPlan], on_saved: Callable[[int, int],
     """The plans have one scorer, which loads no pictures."""
     worker, attempt = WorkerId.new(_LEASE_SECONDS), unique_name()
     records = ScoreRecordMaker(None, attempt, plans[0].code_hash, list(secrets_in([dict(os.environ)])))
-    with closing(plans[0].load(plans[0].task)) as engine:
+    with closing(plans[0].load(plans[0].task)) as engine, ExitStack() as undo:
+        # As in a worker: a chunk's results are many objects with no cycles, which the default scans often.
+        undo.callback(gc.set_threshold, *gc.get_threshold())
+        gc.set_threshold(50_000)
         for plan in plans:
             try:
                 _Filler(plan, engine, worker, records, on_saved).fill()

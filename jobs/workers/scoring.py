@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, cast
 from jobs.plan.plan import Plan
 from jobs.reader.rows import Row
 from jobs.store.claims import Claim
+from jobs.store.schema import metrics_column
 from jobs.workers.loop import Pass
 from jobs.workers.records import Finished, RecordMaker
 from jobs.workers.requests import PendingSample, load_pictures, seed_for
@@ -111,7 +112,7 @@ class ScoreRecordMaker(RecordMaker):
         return {
             "row": [result.key[0] for result in results],
             "sample": [result.key[1] for result in results],
-            "metrics": [result.metrics and list(result.metrics.items()) for result in results],
+            "metrics": metrics_column([result.metrics or {} for result in results]),
             "error": errors,
             "failed_in": [None if error is None else self.attempt for error in errors],
             "input_hash": digests,

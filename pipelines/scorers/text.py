@@ -25,7 +25,8 @@ def exact(text: str, references: Sequence[str]) -> float:
 
 
 def cer(text: str, references: Sequence[str]) -> float:
-    return min(Levenshtein.distance(_tidy(text), each) / max(len(each), 1) for each in map(_tidy, references))
+    text = _tidy(text)
+    return min([Levenshtein.distance(text, each) / (len(each) or 1) for each in map(_tidy, references)])
 
 
 TEXT_MEASURES: dict[str, Callable[[str, Sequence[str]], float]] = {"exact": exact, "cer": cer}

@@ -1,5 +1,7 @@
 import json
+import os
 import shutil
+import subprocess
 
 import pytest
 from PIL import Image
@@ -8,6 +10,7 @@ import genbatch
 from jobs import score
 from jobs.evaluation.points import find_points
 from jobs.evaluation.scoring import prompts
+from jobs.launchers import slurm, slurm_site
 from jobs.store import Run
 from prompt_utils.errors import RowError, SettingsError
 from prompt_utils.verdicts import numbers_in, verdict_in
@@ -139,3 +142,19 @@ def test_points_drawn_from_different_columns_ask_which_is_the_prompt(drawn, tmp_
     other.directory.put("run.json", other.manifest.encode())
     with pytest.raises(SettingsError, match=r"different columns: prompt, tag\. .* --prompt"):
         run_main(score, drawn, other.directory, "--scorer", "clip")
+
+
+@pytest.mark.slow
+def test_the_script_that_slurm_is_given_scores_and_its_last_job_writes_the_table(
+    drawn, tmp_path, monkeypatch
+):
+    scripts, table = [], tmp_path / "table.csv"
+    monkeypatch.setattr(slurm_site, "_show", lambda what: [])
+    monkeypatch.setattr(slurm, "submit", lambda script, *_, **__: scripts.append(script) or ["1", "2"])
+    arguments = ["--scorer", "vqa", "--again", "--csv", table, *JUDGE, "launcher=slurm", "workers=3"]
+    assert run_main(score, drawn, *arguments) == 0
+    environment = os.environ | {"ENGINE_TRACE": str(trace := tmp_path / "trace")}
+    for words in ([], ["wait=true"]):
+        assert not table.exists()
+        subprocess.run(["bash", "-c", *scripts, "task", *words], env=environment, check=True)
+    assert trace.read_text().count('"batch"') == 24 and ",24,0,0,0," in table.read_text()

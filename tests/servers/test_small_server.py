@@ -9,9 +9,11 @@ from collections import Counter
 import pytest
 from PIL import Image
 
-from jobs import generate
+import genbatch
+from jobs import generate, score
 from pipelines.engines.openai import server as client
 from tests.ar import tiny
+from tests.evaluation.support import DRAW, make_run, run_main
 from tests.servers.support import KEY, SmallServer, last_text
 
 pytestmark = pytest.mark.server
@@ -370,3 +372,16 @@ def test_a_dry_run_shows_the_request_and_sends_nothing(job, server):
     assert code == 0 and output.count('"max_completion_tokens": 7') == 2 and not server.bodies
     code, output = job.run("+modality=text2img", *on(server, "dit"), "dry_run=true", "dit.steps=3")
     assert code == 0 and '"num_inference_steps": 3' in output and not server.bodies
+
+
+def test_a_served_judge_rates_each_picture_and_a_refusal_is_unscored(server, tmp_path, capsys):
+    run = make_run(tmp_path / "run", [{"prompt": "a kite"}, {"prompt": "a secret"}], *DRAW)
+    server.script = lambda body: {"content": "I cannot." if "secret" in last_text(body) else '{"score": 7}'}
+    assert run_main(score, run, "--scorer", "judge", *on(server)) == 3
+    assert "from served at owner/first" in capsys.readouterr().out
+    assert [row["scores"]["judge"] for row in genbatch.open_run(run)] == [7, None]
+    for body in server.bodies:
+        assert body["temperature"] == 0 and body["response_format"]["json_schema"]["schema"]["required"] == [
+            "score"
+        ]
+        assert [part["type"] for part in body["messages"][-1]["content"]] == ["image_url", "text"]

@@ -110,7 +110,9 @@ class Launcher:
         cancel = slurm.submit_array(
             config.slurm, slurm.Array("score", arguments, environment, root, tasks, gpus), site
         )
-        print(f"The last job's log in {log_folder(root)} gets the table. So does this command, run again.")
+        print(
+            f"The last job's log in {log_folder(root)} gets the table. So does this command without launcher."
+        )
         print(f"Cancel it: {cancel}")
 
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from datetime import date
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from jobs.cli import program
 from jobs.evaluation.scoring.samples import Samples
@@ -40,6 +40,15 @@ from prompt_utils.redaction import redact_urls
 _LIBRARIES = ("genbatch", "torch", "transformers", "vllm", "pillow")
 
 
+class _Unfinished(NamedTuple):
+    """A chunk's counts of samples."""
+
+    name: str
+    good: int
+    tried: int
+    scored: int
+
+
 @dataclass(frozen=True)
 class PinnedScorer:
     """A scorer with one commit of its model, which all the points share."""
@@ -66,7 +75,7 @@ class PinnedScorer:
         revision = self.settings.get("ar.revision") or self.settings.get("ar.files")
         code = list(self.precedent.manifest.code.values())[-1] if self.precedent else self.code
         model = redact_urls(self.settings.get("ar.model") or self.settings["ar.engine"])
-        return {"model": model, **({"revision": revision} if revision else {}), **versions_in(code)}
+        return {"model": model, **({"revision": revision} if revision else {}), **_libraries(code)}
 
     def open(
         self, directory: Store, samples: Samples, asker: Callable[[], Ask], contents: str = ""
@@ -84,10 +93,14 @@ class PinnedScorer:
         latest: dict[str, Any] = {name: getattr(manifest, name) for name in ("rows", "samples", "weights")}
         scores = ScoreRun(Run(directory, stored.amend(lambda each: replace(each, **latest))), samples)
         unfinished = list(self._unfinished_chunks(scores))
-        wanted = {name: good for name, good, _ in unfinished}
-        if wanted and self.precedent:
-            self._require_same_scores(self.precedent.manifest)
-        if wanted:
+        if unfinished and (changes := self._changes()):
+            if any(each.tried < each.good for each in unfinished):
+                advice = "Add --again to score everything anew, or accept_new_code=true to keep those."
+                raise SettingsError(
+                    "\n".join(["The stored scores were computed otherwise:", *changes, advice])
+                )
+            unfinished = []  # Only errors are left. A login node can still print the table.
+        if unfinished:
             scores.run.amend(lambda each: replace(each, code=each.code | manifest.code))
         task = with_lora_pins(self.task, stored.manifest)
         task = replace(task, began=date.fromisoformat(stored.manifest.began))
@@ -99,8 +112,8 @@ class PinnedScorer:
             load=self.scorer.load,
             asker=asker,
             columns=self.scorer.columns,
-            wanted=wanted,
-            unscored=sum(good - scored for _, good, scored in unfinished),
+            wanted={each.name: each.good for each in unfinished},
+            unscored=sum(each.good - each.scored for each in unfinished),
         )
 
     def _manifest(self, samples: Samples, contents: str) -> Manifest:
@@ -127,41 +140,40 @@ class PinnedScorer:
             command=f"cd {shlex.quote(str(Path.cwd()))} && {program('score')} {shlex.join(arguments)}",
         )
 
-    def _unfinished_chunks(self, scores: ScoreRun) -> Iterator[tuple[str, int, int]]:
-        """With their good and scored samples. A chunk that holds a replaced sample's score is emptied."""
+    def _unfinished_chunks(self, scores: ScoreRun) -> Iterator[_Unfinished]:
+        """A chunk that holds a replaced sample's score is emptied."""
         confirmed = {}
         for chunk in scores.run.grid:
             stamp, part = scores.samples.stamp(chunk.rows), scores.parts.get(chunk.name)
             valid = scores.valid_records(chunk, ())
-            scored = valid["error"].null_count
+            tried, scored = len(valid), valid["error"].null_count
             if not scores.is_current(chunk):
                 held = scores.records(chunk, ())
-                if part and 0 < len(held) == len(valid):
+                if part and 0 < len(held) == tried:
                     confirmed[chunk.name] = part._replace(read_from=stamp)
                 elif scored < held["error"].null_count and self.scorer.imported is None:
                     _empty(scores.run, chunk)
-                    scored = 0
+                    tried = scored = 0
             if scored < chunk.size and scored < (good := scores.samples.count(chunk)):
-                yield chunk.name, good, scored
+                yield _Unfinished(chunk.name, good, tried, scored)
         scores.run.catalog.update(confirmed)
 
-    def _require_same_scores(self, earlier: Manifest) -> None:
-        """New scores stand beside the earlier ones in one table."""
+    def _changes(self) -> list[str]:
+        """Why new scores may not stand beside the earlier ones in one table."""
         job = self.scorer.job
-        if job is None or job.config.accept_new_code:
-            return
+        if job is None or self.precedent is None or job.config.accept_new_code:
+            return []
+        earlier = self.precedent.manifest
         changes = code_changes(list(earlier.code.values())[-1], self.code)
         for key in ("ar.dtype", "ar.engine") if computes_here(self.task) else ():
             before, now = (each.get(key, "the checkpoint's") for each in (earlier.settings, self.settings))
             if before != now:
                 changes.append(f"  {key}: {before} on {earlier.platform}, {now} on {self.task.platform} now")
-        if changes:
-            advice = "Add --again to score everything anew, or accept_new_code=true to keep those."
-            raise SettingsError("\n".join(["The stored scores were computed otherwise:", *changes, advice]))
+        return changes
 
 
-def versions_in(code: Code) -> dict[str, str]:
-    """The libraries, without the hashes of wordings and of users' classes."""
+def _libraries(code: Code) -> dict[str, str]:
+    """Without the hashes of wordings and of users' classes."""
     return {name: release for name, release in code.items() if " " not in name}
 
 

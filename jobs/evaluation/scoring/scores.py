@@ -143,7 +143,9 @@ def _label(pinned: PinnedScorer) -> Label:
     description = scorer.description
     if model := versions.pop("model", None):
         revision = versions.pop("revision", model)
-        description += f", from {model}" + f" at {revision[:12]}" * (revision != model)
+        description += f", from {model}" + f" at {revision[:12] if revision.isalnum() else revision}" * (
+            revision != model
+        )
         description += "".join(f" on {library} {release}" for library, release in versions.items())
     lower_is_better = scorer.lower_is_better or options.lower_is_better
     name = options.name or scorer.name

@@ -39,7 +39,8 @@ def text_scorer(name: str, runs: Sequence[Run], options: ScoreOptions) -> Scorer
 
 def _asker(column: str, run: Run) -> Ask:
     def ask(key: Key, record: Record) -> Asked:
-        references = _references(cell(_SOURCE_DECODER.decode(record["source"]), column), column)
+        source, _ = _SOURCE_DECODER.raw_decode(record["source"].lstrip())
+        references = _references(cell(source, column), column)
         return ScoreRequest(key, 0, "", text=record["text"] or "", references=references), ()
 
     return ask
