@@ -186,7 +186,7 @@ def test_fd_of_a_sweep_equals_a_direct_computation_and_follows_its_folder(swept,
 def test_clip_judges_every_template_against_the_benchmarks_prompt(tmp_path):
     save_encoder(tmp_path / "model", "clip")
     sweep = make_run(tmp_path / "run", ROWS[2:4], "-m", *DRAW, "data.template='{prompt}','cup {prompt}'")
-    with pytest.warns(match="2 x prompt cut"):
+    with pytest.warns(match="input's column 'prompt'"), pytest.warns(match="2 x prompt cut"):
         table = genbatch.open_sweep(sweep).score("clip", model=tmp_path / "model")
     engine = Clip(task := task_for(tmp_path / "model"))
     for run, mean in zip(genbatch.open_sweep(sweep), table["mean"], strict=True):

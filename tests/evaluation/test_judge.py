@@ -120,7 +120,8 @@ def test_each_question_gets_an_answer_and_an_unreadable_one_is_no_zero(tmp_path,
         ({}, ["prompt"], None),
         ({"template": "{style}, {caption}"}, ["style", "Caption"], "Caption"),
         ({"template": "{longer}, 4k"}, ["prompt", "longer"], "prompt"),
-        ({"template": "a photo of {animal}"}, ["animal", "caption"], None),
+        ({"template": "a photo of {animal}"}, ["animal", "caption"], "animal"),
+        ({"template": "a {colour} {animal}"}, ["animal", "colour"], None),
         ({"prompt_column": "caption"}, ["prompt", "caption"], None),
     ],
 )
@@ -140,7 +141,7 @@ def test_points_drawn_from_different_columns_ask_which_is_the_prompt(drawn, tmp_
     other = Run.open(shutil.copytree(drawn, tmp_path / "other"))
     other.manifest.data["prompt_column"] = "tag"
     other.directory.put("run.json", other.manifest.encode())
-    with pytest.raises(SettingsError, match=r"different columns: prompt, tag\. .* --prompt"):
+    with pytest.raises(SettingsError, match=r"from 'prompt', 'tag'\. .* --prompt"):
         run_main(score, drawn, other.directory, "--scorer", "clip")
 
 

@@ -17,6 +17,7 @@ from jobs.reader.hashing import pictures_stamp
 from jobs.reader.indexing import Indexer
 from jobs.reader.settings import DataSettings
 from jobs.store import progress_of
+from jobs.store.locations import is_url
 from jobs.store.manifest import fingerprint_of
 from pipelines.contract import Key
 from pipelines.scorers import ScoreRequest
@@ -48,9 +49,10 @@ class Distance:
 
 def open_reference(path: str | None) -> tuple[InputPictures, str]:
     """With a stamp that changes whenever its pictures may have."""
-    if path is None:
+    if not path:
         raise SettingsError("fd compares with a set of pictures. Name their folder with --against.")
-    path = os.path.abspath(local) if os.path.exists(local := os.path.expanduser(path)) else path
+    if not is_url(path):  # A mistyped folder must not be taken for a dataset on the hub.
+        path = os.path.abspath(os.path.expanduser(path))
     try:
         input = Indexer(DataSettings(path), "-", find_preset("img2text", "auto"), ChatRules()).input()
     except SettingsError as error:

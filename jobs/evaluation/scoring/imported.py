@@ -42,7 +42,7 @@ def import_scorer(points: Sequence[Point], options: ScoreOptions) -> Scorer:
         asker=lambda run: _asker(numbers[run.directory]),
         columns=(),
         numbers=None,
-        notice=f"Not imported, since they hold no numbers: {listed(first.unused)}." if first.unused else None,
+        notes=[f"Not imported, since they hold no numbers: {listed(first.unused)}."] * bool(first.unused),
         mean_over=first.mean_over,
         imported={directory: fingerprint_of(sorted(each.items())) for directory, each in numbers.items()},
     )

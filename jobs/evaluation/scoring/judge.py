@@ -11,7 +11,7 @@ from jobs.evaluation.points import as_text
 from jobs.evaluation.records import Record
 from jobs.evaluation.scoring import prompts
 from jobs.evaluation.scoring.columns import require_column
-from jobs.evaluation.scoring.pictures import drawn_picture, edit_notice, prompt_asker, require_pictures
+from jobs.evaluation.scoring.pictures import drawn_picture, edit_notes, prompt_asker, require_pictures
 from jobs.evaluation.scoring.prompts import Filler, Wording
 from jobs.evaluation.scoring.scorer import Ask, Asked, ScoreOptions, Scorer
 from jobs.evaluation.scoring.settings import WORDING, chat_job, quoted, typed_keys
@@ -65,7 +65,7 @@ def vqa_scorer(runs: Sequence[Run], options: ScoreOptions) -> Scorer:
         asker=partial(prompt_asker, wording),
         columns=[*prompts.COLUMNS, "image"],
         job=job,
-        notice=edit_notice("vqa", runs),
+        notes=[*edit_notes("vqa", runs), *wording.notes(runs)],
     )
 
 
@@ -104,9 +104,10 @@ def judge_scorer(runs: Sequence[Run], options: ScoreOptions) -> Scorer:
         asker=partial(_judge_asker, wording, options.questions),
         columns=list({*prompts.COLUMNS, *COMPARED_COLUMNS, "image"}),
         job=job,
+        notes=wording.notes(runs),
     )
     if options.questions:
-        return replace(scorer, description=f"the share of {options.questions} that get the right answer")
+        return replace(scorer, description=f"the share of right answers to the column {options.questions}")
     return (
         replace(scorer, description="a rating from 0 to 10") if is_rating else replace(scorer, numbers=None)
     )

@@ -34,9 +34,9 @@ def require_pictures(scorer: str, runs: Sequence[Run]) -> None:
             raise SettingsError(f"{scorer} scores images, and {run.directory.name} drew none.")
 
 
-def edit_notice(scorer: str, runs: Sequence[Run]) -> str | None:
-    notice = f"On an edit, {scorer} sees only the output. --scorer judge sees the input pictures too."
-    return notice if any(map(takes_images, runs)) else None
+def edit_notes(scorer: str, runs: Sequence[Run]) -> list[str]:
+    note = f"On an edit, {scorer} sees only the output. --scorer judge sees the input pictures too."
+    return [note] if any(map(takes_images, runs)) else []
 
 
 def drawn_picture(record: Record) -> EmbeddedPicture:
@@ -61,7 +61,7 @@ def clip_scorer(runs: Sequence[Run], options: ScoreOptions) -> Scorer:
         asker=partial(prompt_asker, wording),
         columns=[*prompts.COLUMNS, "image"],
         job=job,
-        notice=edit_notice("clip", runs),
+        notes=[*edit_notes("clip", runs), *wording.notes(runs)],
     )
 
 
@@ -86,7 +86,7 @@ def _picture_asker(run: Run) -> Ask:
 
 
 def similarity_scorer(runs: Sequence[Run], options: ScoreOptions) -> Scorer:
-    if options.against is None:
+    if not options.against:
         raise SettingsError(
             "similarity compares with another run, or a point of a sweep. Name it with --against."
         )

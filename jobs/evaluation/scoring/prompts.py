@@ -12,7 +12,7 @@ from jobs.evaluation.scoring.columns import require_column
 from jobs.plan.job import Job
 from jobs.reader.builder import fill_template
 from jobs.reader.cells import cell, is_blank
-from jobs.reader.columns import PROMPT_NAMES, Template, match_column, normalise, parse_template
+from jobs.reader.columns import PROMPT_NAMES, Template, listed, match_column, normalise, parse_template
 from jobs.reader.formats import table
 from jobs.reader.settings import check_settings
 from jobs.store import Run
@@ -46,12 +46,21 @@ class Wording:
             if name is not None and name not in known:
                 require_column(runs, option, _spelling(name, _input_columns(runs)))
         if "prompt" in wording.names and column is None:
-            _require_one_prompt_column(runs)
+            _require_like_prompts(runs)
         return wording
 
     @property
     def names(self) -> list[str]:
         return [name for _, name in parse_template(self.template) if name is not None]
+
+    def notes(self, runs: Sequence[Run]) -> list[str]:
+        if self.column or "prompt" not in self.names:
+            return []
+        columns = dict.fromkeys(own_prompt_column(run, _input_columns([run])) for run in runs)
+        return [
+            f"The prompt is the input's column {name!r}. --prompt run.prompt takes what the model was given."
+            for name in filter(None, columns)
+        ]
 
     @property
     def subject(self) -> str:
@@ -84,21 +93,19 @@ class Filler:
 
 
 def own_prompt_column(run: Run, columns: Sequence[str]) -> str | None:
-    """The input column that a template or an earlier run made the prompt from. None if it was not changed.
-
-    A template that is filled with other columns, such as `a photo of {object}`, is itself the prompt.
-    """
+    """The input column that a template or an earlier run made the prompt from. None if there is no such."""
     data = run.manifest.data
-    named = [name for _, name in parse_template(data["template"] or "") if name] or [data["prompt_column"]]
-    if data["template"] and (used := _likeliest_prompt([_spelling(name or "", columns) for name in named])):
-        return used
+    template, chosen = data["template"], data["prompt_column"]
+    used = list({_spelling(name, columns) for _, name in parse_template(template or "") if name})
+    if own := _likeliest_prompt(used):
+        return own
     earlier = Run.find_as_input(data["path"])
-    if earlier and any(name.startswith("run.") for name in filter(None, named)):
+    if earlier and any(name.startswith("run.") for name in [*used, chosen or ""]):
         # A caption is no rewrite of the question that asked for it.
         return None if takes_images(earlier) else _likeliest_prompt(columns)
-    if earlier and data["prompt_column"] in (None, "prompt") and not data["template"]:
-        return own_prompt_column(earlier, columns)
-    return _likeliest_prompt(columns, PROMPT_NAMES[:1]) if data["template"] else None
+    if template:
+        return _likeliest_prompt(columns, PROMPT_NAMES[:1]) or (used[0] if len(used) == 1 else None)
+    return own_prompt_column(earlier, columns) if earlier and chosen in (None, "prompt") else None
 
 
 def _likeliest_prompt(names: Sequence[str], patterns: Sequence[str] = PROMPT_NAMES) -> str | None:
@@ -109,18 +116,19 @@ def _likeliest_prompt(names: Sequence[str], patterns: Sequence[str] = PROMPT_NAM
     return None
 
 
-def _require_one_prompt_column(runs: Sequence[Run]) -> None:
+def _require_like_prompts(runs: Sequence[Run]) -> None:
     by_input: dict[str, set[str | None]] = {}
     for run in runs:
         if columns := _input_columns([run]):
-            own = own_prompt_column(run, columns) or run.manifest.data["prompt_column"]
-            spelled = _spelling(own, columns) if own else _likeliest_prompt(columns)
+            data = run.manifest.data
+            origin = own_prompt_column(run, columns) or data["template"] or data["prompt_column"]
+            spelled = _spelling(origin, columns) if origin else _likeliest_prompt(columns)
             by_input.setdefault(run.manifest.input_contents, set()).add(spelled)
-    for names in by_input.values():
-        if len(listed := sorted(filter(None, names))) > 1:
+    for origins in by_input.values():
+        if len(names := sorted(filter(None, origins))) > 1:
             raise SettingsError(
-                f"These points took their prompts from different columns: {', '.join(listed)}. "
-                f"Name the one to judge them all against, as in --prompt {listed[0]}."
+                f"These points made their prompts differently: from {listed(names)}. Name one column for all "
+                "with --prompt COLUMN, or judge each against its own with --prompt run.prompt."
             )
 
 

@@ -52,7 +52,7 @@ class Scorer:
     lower_is_better: bool = False
     files: dict[str, str] = field(default_factory=dict)
     reference: str | None = None
-    notice: str | None = None  # What its user should read beside the table.
+    notes: Sequence[str] = ()  # What its user should read beside the table.
     mean_over: str | None = None  # By default.
     needs_worker: bool = False  # Without a model: whether its requests have pictures to load.
     is_reusable: bool = True  # False if it may depend on something that its settings do not show.

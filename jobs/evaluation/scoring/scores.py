@@ -103,7 +103,7 @@ def score_points(points: Sequence[Point], name: str | ScoreFunction | None, opti
     by = list(dict.fromkeys(filter(None, [mean_over, *options.by])))
     matching = match_rows(runs)
     tables = [_table(points, metric, by, mean_over, matching) for metric in label.metrics(runs)]
-    notes = [scorer.notice, matching.note, *_warnings(plans)]
+    notes = [*scorer.notes, matching.note, *_warnings(plans)]
     return Scores(label.metric.name, pinned.versions, tables, mean_over, list(filter(None, notes)))
 
 

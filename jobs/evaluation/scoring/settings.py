@@ -46,9 +46,9 @@ def quoted(key: str, value: object) -> str:
 
 
 def invocation_of(options: ScoreOptions, defaults: Sequence[str] = ()) -> Invocation:
-    if options.model and "ar.model" in typed_keys(options):
+    if options.model is not None and "ar.model" in typed_keys(options):
         raise SettingsError("--model and ar.model each name the model. Keep one of them.")
-    model = [quoted("ar.model", options.model)] if options.model else []
+    model = [] if options.model is None else [quoted("ar.model", options.model)]
     return Invocation([*defaults, *model, *options.overrides], config_dirs=options.config_dirs)
 
 
