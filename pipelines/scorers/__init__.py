@@ -71,7 +71,7 @@ def encoder_folder(task: Task) -> Path:
 
 
 def _loaded_by_its_scorer(task: Task) -> NoReturn:
-    raise NotImplementedError
+    raise TypeError("These kinds say how a model is pinned and fetched. Each scorer names its own class.")
 
 
 SCORER_KINDS = {

@@ -385,3 +385,7 @@ def test_a_served_judge_rates_each_picture_and_a_refusal_is_unscored(server, tmp
             "score"
         ]
         assert [part["type"] for part in body["messages"][-1]["content"]] == ["image_url", "text"]
+
+    server.root, server.script = "owner/second", lambda body: {"content": '{"score": 3}'}
+    assert run_main(score, run, "--scorer", "judge", *on(server)) == 0
+    assert [row["scores"]["judge"] for row in genbatch.open_run(run)] == [3, 3]

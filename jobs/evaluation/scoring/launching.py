@@ -50,9 +50,8 @@ class Launcher:
         is_plain = config is None or (config.workers, config.launcher) == ("1", "local")
         is_array_task = config is not None and config.slurm.requeue
         if plans := [plan for plan in plans if plan.wanted]:
-            with closing(
-                Meter(sum(plan.unscored for plan in plans) if cluster_tasks() == 1 else None, 0)
-            ) as meter:
+            total = sum(plan.unscored for plan in plans) if cluster_tasks() == 1 else None
+            with closing(Meter(total, 0)) as meter:
                 if is_plain and not (is_array_task or scorer.job or scorer.needs_worker):
                     fill_in_process(plans, partial(_advance, meter))
                 elif scorer.is_reusable:
@@ -111,7 +110,7 @@ class Launcher:
             config.slurm, slurm.Array("score", arguments, environment, root, tasks, gpus), site
         )
         print(
-            f"The last job's log in {log_folder(root)} gets the table. So does this command without launcher."
+            f"The last job prints the table into its log, in {log_folder(root)}."
         )
         print(f"Cancel it: {cancel}")
 

@@ -6,6 +6,7 @@ A run of scores is named by all that shapes them, so other settings never resume
 import copy
 import shlex
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import date
 from pathlib import Path
@@ -30,7 +31,8 @@ from jobs.store.once import do_here
 from jobs.store.run import runs_under
 from jobs.workers.placement import is_cluster_task
 from jobs.workers.scoring import ScoringPlan
-from pipelines.engines import computes_here, require_installed
+from pipelines.contract import EngineUnavailable
+from pipelines.engines import computes_here, engine_kind, require_installed
 from pipelines.engines.pins import LORA_PINS
 from pipelines.settings import ArSettings, Task
 from prompt_utils.errors import SettingsError
@@ -188,9 +190,10 @@ def pin(scorer: Scorer, options: ScoreOptions, runs: Sequence[Run]) -> PinnedSco
     asked, task = result_settings(job, job.asked) | own, copy.deepcopy(job.task)
     assert task.ar is not None
     alike = [each for run in runs for each in runs_under(run.scores) if each.manifest.asked == asked]
-    precedent = None if options.again else next(filter(_has_scores, alike), None)
+    usable = [] if options.again else _of_the_served_model(task.ar, alike)
+    precedent = next(filter(_has_scores, usable), None)
     # A cluster's task takes the commit that was pinned and fetched for it.
-    if pinned := precedent or (next(iter(alike), None) if is_cluster_task() else None):
+    if pinned := precedent or (next(iter(usable), None) if is_cluster_task() else None):
         task.ar.revision = pinned.manifest.settings.get("ar.revision")
     else:
         require_installed(str(task.ar.engine))
@@ -199,9 +202,20 @@ def pin(scorer: Scorer, options: ScoreOptions, runs: Sequence[Run]) -> PinnedSco
     if pins := lora_pins(task, [pinned] if pinned else []):
         settings[LORA_PINS] = pins
     weights = hash_weights(task, pinned.manifest.weights if pinned else {}, do_here)
+    for run in alike if options.again else ():  # Or the next command might go back to their commit.
+        run.directory.delete_tree("")
     pinned_scorer = PinnedScorer(scorer, options, task, asked, settings, weights, code_of(task))
     is_same = precedent and precedent.manifest.fingerprint == pinned_scorer.identity
     return replace(pinned_scorer, precedent=precedent if is_same else None)
+
+
+def _of_the_served_model(ar: ArSettings, runs: list[Run]) -> list[Run]:
+    """A server may run other weights under the same name by now. Finished scores need no server."""
+    if runs and (served_model := engine_kind(str(ar.engine)).served_model):
+        with suppress(EngineUnavailable):
+            served = served_model("ar", ar)
+            return [run for run in runs if run.manifest.settings["ar.revision"] == served]
+    return runs
 
 
 def _has_scores(run: Run) -> bool:
