@@ -49,7 +49,7 @@ def read_conversation(
     turns: list[Any],
     system: str | None,
     row_images: Sequence[ImageRef],
-    find: Callable[[Any], list[ImageRef]],
+    find: Callable[[Any], Sequence[ImageRef]],
     is_begun: bool = False,
 ) -> Conversation:
     """Tags, and image parts that name no picture, take the row's own. Any left open the last user turn.
@@ -103,7 +103,7 @@ def fields_in(turns: Sequence[Turn]) -> Iterator[str]:
 @dataclass
 class _TurnReader:
     spare: list[ImageRef]
-    find: Callable[[Any], list[ImageRef]]
+    find: Callable[[Any], Sequence[ImageRef]]
     reads_tags: bool  # In a row with no pictures, a tag is text.
     calls: list[Turn] = field(default_factory=list)  # The tool calls so far.
     answered: int = 0  # How many of them a tool's turn has followed.

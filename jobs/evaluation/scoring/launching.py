@@ -109,9 +109,7 @@ class Launcher:
         cancel = slurm.submit_array(
             config.slurm, slurm.Array("score", arguments, environment, root, tasks, gpus), site
         )
-        print(
-            f"The last job prints the table into its log, in {log_folder(root)}."
-        )
+        print(f"The last job prints the table into its log, in {log_folder(root)}.")
         print(f"Cancel it: {cancel}")
 
 
