@@ -187,7 +187,7 @@ def _text_part(text: str) -> Turn:
     return {"type": "text", "text": text}
 
 
-def _image_part(pictures: list[ImageRef]) -> Turn:
+def _image_part(pictures: Sequence[ImageRef]) -> Turn:
     if not pictures:
         raise RowError("missing image: the row has more image parts or <image> tags than images")
     return {"type": "image", "picture": pictures.pop(0)}
