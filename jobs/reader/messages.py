@@ -49,7 +49,7 @@ def read_conversation(
     turns: list[Any],
     system: str | None,
     row_images: Sequence[ImageRef],
-    find: Callable[[Any], Sequence[ImageRef]],
+    find: Callable[[Any], list[ImageRef]],
     is_begun: bool = False,
 ) -> Conversation:
     """Tags, and image parts that name no picture, take the row's own. Any left open the last user turn.
@@ -103,7 +103,7 @@ def fields_in(turns: Sequence[Turn]) -> Iterator[str]:
 @dataclass
 class _TurnReader:
     spare: list[ImageRef]
-    find: Callable[[Any], Sequence[ImageRef]]
+    find: Callable[[Any], list[ImageRef]]
     reads_tags: bool  # In a row with no pictures, a tag is text.
     calls: list[Turn] = field(default_factory=list)  # The tool calls so far.
     answered: int = 0  # How many of them a tool's turn has followed.
@@ -187,7 +187,7 @@ def _text_part(text: str) -> Turn:
     return {"type": "text", "text": text}
 
 
-def _image_part(pictures: Sequence[ImageRef]) -> Turn:
+def _image_part(pictures: list[ImageRef]) -> Turn:
     if not pictures:
         raise RowError("missing image: the row has more image parts or <image> tags than images")
     return {"type": "image", "picture": pictures.pop(0)}
