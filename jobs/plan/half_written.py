@@ -20,9 +20,9 @@ def unfinished_part(path: Path, key: str) -> str | None:
     try:
         if path.is_dir():
             return next(_flaws(path, key), None)
-        return (
-            "holds no weights" if path.suffix not in _WEIGHTS else None if _is_whole(path) else "is cut short"
-        )
+        if path.suffix not in _WEIGHTS:
+            return "holds no weights"
+        return None if _is_whole(path) else "is cut short"
     except FileNotFoundError:
         return "is being deleted"
 

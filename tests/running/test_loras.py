@@ -94,7 +94,7 @@ def test_the_command_that_redoes_a_sample_names_the_pinned_lora(job, hub):
         "seed": 1,
         "source": '{"prompt": "a red circle"}',
     }
-    command = shlex.split(RedoCommands(Run.open(job.out)).of(record))
+    command = shlex.split(" ".join(RedoCommands(Run.open(job.out)).parts(record)))
     hub.push({FILE: b"second"})
     loras = [argument for argument in command if argument.lstrip("+").startswith("dit.lora=")]
     assert planned(job, *loras, "output.dir=again") == [[f"owner/style@{first}/{FILE}:0.7"]]
