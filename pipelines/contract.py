@@ -137,5 +137,8 @@ class EngineKind:
     computes_with: tuple[str, ...] = ()
     # Our own wording that it adds to a prompt. A run does not go on unasked with another.
     wording: Callable[[Task], str] = lambda task: ""
+    # For a pinned task, the lossy settings that are worth trying on its model: by dotted key, their values
+    # as override text, from mildest to boldest.
+    speedups: Callable[[Task], Mapping[str, Sequence[str]]] = lambda task: {}
     library: str | None = None  # A module that must be installed, and the extra that installs it.
     extra: str | None = None

@@ -49,6 +49,8 @@ class DitSettings(StageSettings):
     weights: str | None = None  # A denoiser's folder, file or hub id, in place of the model's own.
     controlnet: str | None = None  # A folder or hub id.
     scheduler: str | None = None  # A class of diffusers.
+    cache: str | None = None  # A step cache's name, and then any `:parameter=value`.
+    guidance_until: float | None = None  # The share of the steps that have a negative branch.
 
     @property
     def added_models(self) -> dict[str, str]:

@@ -91,6 +91,8 @@ RULES: dict[str, Rule] = {
     "dit.weights": (str.strip, "a folder, a .safetensors file or a hub id"),
     "dit.controlnet": (str.strip, "a folder or a hub id"),
     "dit.scheduler": (str.strip, "a class of diffusers, such as DDIMScheduler"),
+    "dit.cache": (str.strip, "a step cache, such as taylor_lite"),
+    "dit.guidance_until": (lambda share: 0 < share <= 1, "above 0, and at most 1"),
     "data.path": (str.strip, "a file, folder, glob, hub id or earlier run"),
     "data.limit": _between(1),
     "reuse": (str.strip, "an earlier run"),

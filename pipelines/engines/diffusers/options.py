@@ -68,6 +68,9 @@ def check(task: Task) -> None:
             f"dit.quantization={dit.quantization} is not available with the diffusers engine. Choose from: "
             f"{', '.join(QUANTIZATIONS)}. A checkpoint that is already quantized needs no setting."
         )
+    for name in ("cache", "guidance_until"):
+        if getattr(dit, name) is not None:
+            raise SettingsError(f"The diffusers engine cannot honour dit.{name}. Leave it unset.")
     if dit.strength is not None and not task.preset.takes_images:
         raise SettingsError("dit.strength applies only to modality=img2img. Remove it.")
     if options.offload not in (None, *OFFLOADS):
