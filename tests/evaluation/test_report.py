@@ -4,13 +4,15 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from statistics import fmean
 
 import pytest
 from PIL import Image
 
 import genbatch
 from jobs import ROOT, report
-from jobs.store import Run
+from jobs.evaluation.points import find_points
+from jobs.store import Run, find_runs
 from prompt_utils.errors import SettingsError
 from tests.evaluation.conftest import HOSTILE, ROWS
 from tests.evaluation.support import (
@@ -121,6 +123,27 @@ def test_a_conversation_outlives_its_input_and_its_closing_answer_is_the_referen
     (row,) = reported(to, run)["rows"]
     assert [turn["text"] for turn in row["turns"]] == ["Add.", "Hello", "Hi", "Two and two?"]
     assert row["reference"] == "Four"
+
+
+def test_a_points_cost_includes_the_thought_that_it_shares(tmp_path, to):
+    def seconds(run):
+        return fmean(record["device_seconds"] for record in run.records(["device_seconds"]))
+
+    settings = (
+        "-m",
+        *DRAW,
+        "bot_task=recaption",
+        f"ar.engine={ENGINE}",
+        "dit.steps=2,3",
+        "ar.max_tokens=9,null",
+    )
+    sweep = make_run(tmp_path / "run", ROWS[:2], *settings)
+    thoughts = {
+        run.manifest.settings.get("ar.max_tokens"): run for run in find_runs(sweep / ".work/thoughts")
+    }
+    runs = [point.run for point in find_points([sweep])]
+    expected = [seconds(run) + seconds(thoughts[run.manifest.settings.get("ar.max_tokens")]) for run in runs]
+    assert [point["seconds"] for point in reported(to, sweep)["points"]] == pytest.approx(expected)
 
 
 def redone(run, to, row, sample):

@@ -11,6 +11,7 @@ from jobs.evaluation.destination import in_place, replace_file, require_outside_
 from jobs.evaluation.inputs import draws
 from jobs.evaluation.matching import match_rows
 from jobs.evaluation.points import Point, typed_settings
+from jobs.evaluation.report.cost import seconds_per_sample
 from jobs.evaluation.report.document import encode_page
 from jobs.evaluation.report.grid import Grid
 from jobs.evaluation.report.pictures import Pictures
@@ -70,7 +71,8 @@ def _gather(points: Sequence[Point], shared: Shared, limit: int) -> dict[str, An
         "notes": list(filter(None, [matching.note, *_notes(grid.prompts, limit, stored, shared)])),
         "failures": sum((each.failures for each in progress), Counter[str]()).most_common(),
         "varied": list(points[0].varied),
-        "points": list(map(_describe, points, progress)),
+        "points": [_describe(point, each, shared) for point, each in zip(points, progress, strict=True)],
+        "devices": sorted(shared.devices),
         "metrics": list(describe_metrics(points, metrics, filters, matching)),
         "filters": filters,
         "absent": ABSENT,
@@ -79,7 +81,7 @@ def _gather(points: Sequence[Point], shared: Shared, limit: int) -> dict[str, An
     }
 
 
-def _describe(point: Point, progress: Progress) -> dict[str, Any]:
+def _describe(point: Point, progress: Progress, shared: Shared) -> dict[str, Any]:
     run = point.run
     return {
         "label": point.label,
@@ -89,22 +91,10 @@ def _describe(point: Point, progress: Progress) -> dict[str, Any]:
         "takes_pictures": is_given_pictures(run),
         "samples": run.manifest.samples,
         **{name: getattr(progress, name) for name in ("wanted", "done", "failed", "missing")},
-        **_cost(run),
+        "seconds": None if run.directory in shared.untimed else seconds_per_sample(run, progress),
         "settings": run.manifest.settings,
         "command": run.manifest.command,
     }
-
-
-def _cost(run: Run) -> dict[str, Any]:
-    """Of a good sample. A failure costs little, and an upgraded run's older samples were never timed."""
-    seconds, timed, devices = 0.0, 0, set()
-    for block in run.grid.blocks:
-        table = run.block_table(block, ["error", "device_seconds", "device_name"]).to_pydict()
-        for error, spent, device in zip(*table.values(), strict=True):
-            if error is None and spent is not None:
-                seconds, timed = seconds + spent, timed + 1
-                devices.add(device)
-    return {"seconds": seconds / timed if timed else None, "devices": sorted(filter(None, devices))}
 
 
 def _model_name(run: Run) -> str:

@@ -12,19 +12,21 @@ from jobs.evaluation.report.pictures import Addresses, Pictures
 from jobs.evaluation.report.questions import describe_calls
 from jobs.evaluation.scoring.stored import Marks
 from jobs.reader.hashing import pictures_of
-from jobs.store import Run
+from jobs.store import Run, Store
 
 _AS_THEY_ARE = ("think", "recaption", "text", "error", "warnings", "width", "height", "probabilities")
 
 
 @dataclass
 class Shared:
-    """What the samples of all points have in common is kept once."""
+    """What the samples of all points have in common, which is kept once, and what was seen of them."""
 
     pictures: Pictures
     inputs: dict[tuple[str, ...], list[Addresses]] = field(default_factory=dict)
     commands: dict[str, int] = field(default_factory=dict)  # Parts of them, numbered from 0.
     lost_inputs: int = 0  # How many samples were made from pictures that are gone or have changed.
+    devices: set[str] = field(default_factory=set)
+    untimed: set[Store] = field(default_factory=set)  # Runs with samples from format version 1.
 
 
 def is_given_pictures(run: Run) -> bool:
@@ -37,6 +39,10 @@ class Samples:
         self._commands, self._is_given_pictures = RedoCommands(run), is_given_pictures(run)
 
     def describe(self, record: Record, row_prompt: str) -> dict[str, Any]:
+        if record["device_seconds"] is None:
+            self._shared.untimed.add(self._run.directory)
+        if record["device_name"]:
+            self._shared.devices.add(record["device_name"])
         image, size = record["image"], (record["width"], record["height"])
         marks = [each.get((record["row"], record["sample"])) for each in self._marks]
         fields = {name: record[name] for name in _AS_THEY_ARE} | {

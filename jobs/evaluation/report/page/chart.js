@@ -6,9 +6,12 @@ const SERIES_COLOURS = 8;
 
 const textWidth = (text) => text.length * LETTER_WIDTH;
 
+const isAgainstCost = () => !isSingle && view.axis === report.varied.length;
+const isCharted = (line) => line.mean !== null && (!isAgainstCost() || report.points[line.point].seconds);
+
 // It is drawn at the size that it is shown, so that its text is as legible on a phone.
 function renderChart() {
-  const lines = (isSingle ? columnLines() : chosenTable().lines).filter((line) => line.mean !== null);
+  const lines = (isSingle ? columnLines() : chosenTable().lines).filter(isCharted);
   if (!lines.length) return [show("chart"), show("legend")];
   const across = horizontalAxis(lines);
   const up = quantityScale(lines.flatMap((line) => [line.low ?? line.mean, line.high ?? line.mean]));
@@ -55,7 +58,7 @@ function renderChart() {
 }
 
 function horizontalAxis(lines) {
-  const isCost = !isSingle && view.axis === report.varied.length;
+  const isCost = isAgainstCost();
   const setting = isCost ? mainSetting : view.axis;
   const pointOf = (line) => report.points[line.point];
   const seriesOf = (line) =>
@@ -64,7 +67,7 @@ function horizontalAxis(lines) {
       .join(" ");
   if (isCost) {
     const valueOf = (line) => pointOf(line).seconds;
-    const devices = distinct(report.points.flatMap((point) => point.devices)).join(", ");
+    const devices = report.devices.join(", ");
     const title = `${COST} a sample${devices && `, on ${devices}`}`;
     const nameOf = (line) => pointOf(line).short[setting];
     return { ...quantityScale([0, ...lines.map(valueOf)]), isCost, valueOf, seriesOf, nameOf, title };

@@ -120,6 +120,7 @@ function shortfall(line) {
   return kinds.map((name) => `${count(line[name])}\u00a0${name}`).join(", ");
 }
 
+const costCell = ({ seconds }) => seconds && figure(seconds);
 const meanText = (line) => (line.mean === null ? "–" : line.written.mean + (leftOut(line) ? "*" : ""));
 
 // A column is left out if it would be empty.
@@ -135,7 +136,7 @@ const COLUMNS = [
   {
     name: "device‑s a sample",
     kind: "minor",
-    cell: (line) => hasCosts && figure(report.points[line.point].seconds),
+    cell: (line) => hasCosts && costCell(report.points[line.point]),
   },
 ];
 

@@ -7,7 +7,7 @@ const mainSetting = variety.indexOf(Math.max(...variety));
 
 // A single run has no swept setting, so it is charted against a column of its input.
 const COST = "device-seconds";
-const hasCosts = !isSingle && report.points.every((point) => point.seconds);
+const hasCosts = !isSingle && report.points.some((point) => point.seconds);
 const axes = isSingle ? report.filters : [...report.varied, ...(hasCosts ? [COST] : [])];
 
 const view = {}; // As `readAddress` gives it. Only `go` and the browser's history change it.
