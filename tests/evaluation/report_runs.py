@@ -25,6 +25,12 @@ def sweep(root):
     return [run]
 
 
+def two_settings(root):
+    run = make_run(root / "grid", SHAPES[:1], "-m", *DRAW, "dit.guidance=100,10,1", "dit.steps=4,8")
+    genbatch.open_sweep(run).score(lambda row: pixel(row)[1], name="n")
+    return [run]
+
+
 def checkpoints(root):
     names = [*(f"checkpoint-{step}" for step in STEPS), "final"]
     models = ",".join(f"experiments/a-long-name-for-the-same-training-run/{name}/unet" for name in names)

@@ -13,7 +13,7 @@ from tests.evaluation import report_runs as runs
 from tests.evaluation.report_runs import HOSTILE
 from tests.evaluation.support import page_data, run_main
 
-pytestmark = pytest.mark.browser
+pytestmark = [pytest.mark.browser, pytest.mark.filterwarnings("ignore:The inputs differ")]
 QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
 WIDE = {"viewport": {"width": 1280, "height": 720}}
 PHONE = {"viewport": {"width": 390, "height": 760}, "is_mobile": True, "has_touch": True}
@@ -131,6 +131,16 @@ def test_the_best_point_is_said_in_words_over_a_sorted_table_of_paired_gaps(visi
 
     page.get_by_label("tag").select_option(label="discs")
     assert page.text_content("#verdict").startswith("Where tag is discs: dit.guidance=2 is best on 4 shared")
+
+
+def test_a_second_setting_makes_a_line_for_each_of_its_values(visit):
+    page = visit(runs.two_settings)
+    assert texts(page, "#legend span") == ["dit.steps=4", "dit.steps=8"]
+    assert "dit.guidance: log scale" in texts(page, "#chart text")
+    (low, _), (middle, _), (high, _) = dots(page)[:3]
+    assert middle - low == pytest.approx(high - middle, abs=0.1)
+    page.select_option("#axis", label="dit.steps")
+    assert texts(page, "#legend span") == [f"dit.guidance={value}" for value in (1, 10, 100)]
 
 
 def test_the_table_hides_no_row_and_a_single_run_is_charted_by_a_column(visit):

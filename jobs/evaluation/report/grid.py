@@ -51,9 +51,8 @@ class Grid:
         """The input's columns that sort its rows into a few groups, such as GenEval's `tag`."""
         values: dict[str, Counter[str | float]] = defaultdict(Counter)
         for row in self._rows.values():
-            shown = row["id"], row["prompt"], row["reference"]
             for column, value in json.loads(row["source"]).items():
-                is_label = isinstance(value, str | int | float) and value not in shown
+                is_label = isinstance(value, str | int | float) and value not in (row["id"], row["prompt"])
                 if is_label and len(values[column]) <= _MOST_GROUPS:
                     values[column][value] += 1
         useful = [
@@ -71,12 +70,11 @@ class Grid:
 
     def _add(self, point: int, run: Run, progress: tqdm) -> None:
         places, inputs = self._places[point], Inputs(run)
-        start = replace(run, manifest=replace(run.manifest, rows=max(places, default=-1) + 1))
+        head = replace(run, manifest=replace(run.manifest, rows=max(places, default=-1) + 1))
         questions = Questions(run, [metric.reference for metric in self._metrics if metric.reference])
-        samples = Samples(
-            run, inputs, [_marks(start, metric, places) for metric in self._metrics], self._shared
-        )
-        for index, records in every_row(start, _COLUMNS):
+        marks = [_marks(head, metric, places) for metric in self._metrics]
+        samples = Samples(run, inputs, marks, self._shared)
+        for index, records in every_row(head, _COLUMNS):
             if index not in places:
                 continue
             if records:

@@ -1,4 +1,4 @@
-"""What a row asked, in words: its prompt, the turns around it, and the answer that it hoped for."""
+"""What a row asked, in words: its prompt, the turns around it, and its reference answer."""
 
 import json
 from collections.abc import Iterable, Mapping, Sequence
@@ -35,14 +35,15 @@ class Questions:
         self, name: str, prompt: str, source: str, turns: Sequence[Message] | None
     ) -> dict[str, Any]:
         columns = json.loads(source)
-        is_answered = turns and not Conversation(turns).is_begun
+        reference = self._reference(columns, prompt)
+        if reference is None and turns and not Conversation(turns).is_begun:
+            reference = _closing_answer(columns)
         return {
             "id": name,
             "prompt": prompt,
             "source": source,
             "turns": list(map(_turn, turns)) if turns and len(turns) > 1 else None,
-            "reference": self._reference(columns, prompt)
-            or (_closing_answer(columns) if is_answered else None),
+            "reference": reference,
         }
 
     def _reference(self, columns: Mapping[str, Any], prompt: str) -> str | None:

@@ -82,6 +82,6 @@ class Samples:
 
     def _why_lost(self, record: Record) -> str:
         if (row := self._inputs.row(record["row"])) is None:
-            return "Its file is gone or has changed"
+            return "The input file is gone or has changed"
         is_gone = row.error or any(picture.problem() for picture in pictures_of(row, record["sample"]))
         return "Gone since the run" if is_gone else "Changed since the run"

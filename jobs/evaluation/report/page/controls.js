@@ -2,6 +2,7 @@
 
 const PROMPT_ROOM = 320; // Of the prompts' column and the page's margins.
 const CELL_PADDING = 16;
+const TILE = { least: 64, most: 240, scrolling: 128 };
 
 function connectControls() {
   const offered = {
@@ -16,44 +17,47 @@ function connectControls() {
     if (node.matches("option")) node.remove();
     else node.hidden = true;
   }
-  show(
-    "metric",
-    report.metrics.map((metric, index) => option(index, metric.name)),
-  );
-  show(
-    "axis",
-    axes.map((name, index) => option(index, name)),
-  );
+  show("metric", numberedOptions(report.metrics.map((metric) => metric.name)));
+  show("axis", numberedOptions(axes));
   show("filters", report.filters.map(groupFilter));
 
   $("search").addEventListener("input", () => go({ search: $("search").value, page: 0 }, "typing"));
-  for (const id of ["status", "order"])
+  for (const id of ["status", "order"]) {
     $(id).addEventListener("change", () => go({ [id]: $(id).value, page: 0 }));
-  for (const id of ["metric", "axis"])
+  }
+  for (const id of ["metric", "axis"]) {
     $(id).addEventListener("change", () => go({ [id]: Number($(id).value) }));
+  }
   $("clear").addEventListener("click", () =>
     go({ search: "", status: "", groups: view.groups.map(() => null) }),
   );
   for (const button of document.querySelectorAll("[data-turn]")) {
     button.addEventListener("click", () => go({ page: view.page + Number(button.dataset.turn) }));
   }
+  $("to-samples").addEventListener("click", () => $("list").scrollIntoView());
   connectSize();
 }
 
 function groupFilter(column, filter) {
   const change = ({ target }) =>
     go({ groups: view.groups.with(filter, target.value ? Number(target.value) : null), page: 0 });
-  const choices = shortLabels(groupValues[filter]).map((label, index) => option(index, label));
-  return html("select", { "aria-label": column, change }, option("", `Any ${column}`), choices);
+  const choices = numberedOptions(shortLabels(groupValues[filter]));
+  return html(
+    "select",
+    { "aria-label": column, change },
+    html("option", { value: "" }, `Any ${column}`),
+    choices,
+  );
 }
 
-// At first the pictures are as large as lets every point fit the window.
+// At first the pictures are as large as lets every point fit the window, if that leaves them legible.
 function connectSize() {
   const resize = () => $("grid").style.setProperty("--tile", `${$("size").value}px`);
   const columns =
     inputColumns + sum(report.points.map((p) => ownInputColumns + (p.draws ? columnsFor(p.samples) : 2)));
   const room = innerWidth - PROMPT_ROOM - CELL_PADDING * (report.points.length + Math.sign(inputColumns));
-  $("size").value = Math.max(68, Math.min(240, Math.floor((room / columns - 4) / 4) * 4));
+  const fitting = Math.floor((room / columns - 4) / 4) * 4;
+  $("size").value = fitting < TILE.least ? TILE.scrolling : Math.min(TILE.most, fitting);
   $("size").addEventListener("input", resize);
   $("grid").style.setProperty("--shape", usualShape());
   resize();
