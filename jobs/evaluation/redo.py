@@ -74,6 +74,8 @@ class RedoCommands:
         if pins and "dit.lora" in settings:
             loras = pinned_loras(settings["dit.lora"], pins)
             kept.append(f"++dit.lora={json.dumps(loras, ensure_ascii=False)}")
+        weights = (key for key in ("dit.weights", "dit.controlnet") if settings.get(key) in pins)
+        kept += [f"++{key}={pins[settings[key]]}" for key in weights]
         self._generate = f"{start}{program('generate')} {shlex.join(kept)}"
         self._redo = f"{start}{program('redo')} {shlex.quote(str(run.directory))}"
         row_values = (f"data.{role}_column" for role in VALUE_ROLES if role != "seed")
@@ -112,6 +114,8 @@ def redo(run: Run, index: int, sample: int) -> Result:
         )
     quoted = str(run.directory).replace("'", "\\'")
     arguments = [each for each in manifest.arguments if not each.endswith(f"={HIDDEN}")]
+    if "mask" not in condition_roles(run):
+        arguments.insert(0, "data.mask_column=none")  # A run from 0.2.0 was never asked about such a column.
     (draft,) = draft_all(parse_arguments([*arguments, f"output.dir='{quoted}'"])[0])
     verdict = examine(replace(draft, only_reads=True))
     steps = steps_of(replace(verdict.task, began=date.fromisoformat(manifest.began)))

@@ -34,7 +34,7 @@ def two_settings(root):
 def checkpoints(root):
     names = [*(f"checkpoint-{step}" for step in STEPS), "final"]
     models = ",".join(f"experiments/a-long-name-for-the-same-training-run/{name}/unet" for name in names)
-    run = make_run(root / "checkpoints", SHAPES, "-m", *DRAW[:2], f"dit.model={models}")
+    run = make_run(root / "checkpoints", SHAPES, "-m", *DRAW[:2], f"dit.model={models},base")
     genbatch.open_sweep(run).score(lambda row: (pixel(row)[2] or 110) ** 0.5 + pixel(row)[0] / 4, name="clip")
     return [run]
 

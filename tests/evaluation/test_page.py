@@ -280,9 +280,9 @@ def test_each_point_shows_its_own_input_and_marks_one_that_has_changed_or_gone(v
 
 def test_checkpoints_make_a_curve_by_step_and_can_be_charted_against_cost(visit, built):
     page = visit(runs.checkpoints)
-    assert texts(page, "#chart .tick") == ["100", "200", "1000", "final"]
-    (first, _), (second, _), (third, _), (final, _) = dots(page)
-    assert (third - first) / (second - first) == pytest.approx(9, rel=0.01) and final > third
+    assert texts(page, "#chart .tick") == ["base", "100", "200", "1000", "final"]
+    (first, _), (second, _), (third, _), (base, _), _ = dots(page)
+    assert (third - first) / (second - first) == pytest.approx(9, rel=0.01) and base > third
     assert len(page.get_attribute("#chart polyline", "points").split()) == 3
     assert [y for _, y in dots(page)] == sorted((y for _, y in dots(page)), reverse=True)
 
@@ -382,7 +382,8 @@ def test_numbers_are_legible_and_long_labels_are_distinct(visit):
     assert texts(page, ".score")[:4:2] == ["0.0002", "0.0003"]
     assert [row[1].split()[0] for row in table(page)] == ["0.00085", "0.00075", "0.00065", "0.00055"]
     assert texts(visit(runs.checkpoints), "#grid thead .point") == [
-        f"dit.model {name}" for name in ("checkpoint-100", "checkpoint-200", "checkpoint-1000", "final")
+        f"dit.model {name}"
+        for name in ("base", "checkpoint-100", "checkpoint-200", "checkpoint-1000", "final")
     ]
     labels = [row[0] for row in table(visit(runs.prompt_sweep))]
     assert labels == ["…green…", "…red…"]

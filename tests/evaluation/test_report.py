@@ -12,6 +12,7 @@ from PIL import Image
 import genbatch
 from jobs import ROOT, report
 from jobs.evaluation.points import find_points
+from jobs.evaluation.report.questions import describe_calls
 from jobs.store import Run, find_runs
 from prompt_utils.errors import SettingsError
 from tests.evaluation.conftest import HOSTILE, ROWS
@@ -123,6 +124,11 @@ def test_a_conversation_outlives_its_input_and_its_closing_answer_is_the_referen
     (row,) = reported(to, run)["rows"]
     assert [turn["text"] for turn in row["turns"]] == ["Add.", "Hello", "Hi", "Two and two?"]
     assert row["reference"] == "Four"
+
+
+def test_a_tool_call_of_any_kind_is_put_in_words():
+    calls = [{"function": {"name": "now"}}, {"type": "custom", "custom": {"input": "1+1"}}]
+    assert describe_calls(calls) == ["now()", '{"type": "custom", "custom": {"input": "1+1"}}']
 
 
 def test_a_points_cost_includes_the_thought_that_it_shares(tmp_path, to):

@@ -55,7 +55,13 @@ class Questions:
 
 
 def describe_calls(calls: Iterable[Message]) -> list[str]:
-    return ["{name}({arguments})".format_map(call["function"]) for call in calls]
+    """A server's calls are stored as they came, and one may be of another kind than a function's."""
+    return [
+        f"{name}({as_text(cell(call, 'function.arguments') or '')})"
+        if (name := cell(call, "function.name"))
+        else as_text(call)
+        for call in calls
+    ]
 
 
 def _turn(message: Message) -> dict[str, str]:

@@ -1,7 +1,7 @@
 // Mean scores with their intervals, against a setting, an input column or the cost.
 
 const CHART_HEIGHT = 250;
-const LETTER_WIDTH = 7;
+const LETTER_WIDTH = 7.5;
 const SERIES_COLOURS = 8;
 
 const textWidth = (text) => text.length * LETTER_WIDTH;

@@ -25,13 +25,16 @@ function figure(number) {
 
 // Long values keep only the words at which they part from each other: `checkpoint-200` of a path.
 function shortLabels(values) {
-  const all = distinct(values);
-  if (all.every((value) => value.length <= LABEL_LENGTH)) return values;
+  if (values.every((value) => value.length <= LABEL_LENGTH)) return values;
+  // A single word, such as a baseline's `null`, stays whole and has no say in the others' labels.
+  const words = values.filter((value) => value.length <= WORD_LENGTH && !BREAK.test(value));
+  const labels = new Map(words.map((word) => [word, word]));
+  const all = distinct(values).filter((value) => !labels.has(value));
   const sharedEnd = all.length > 1 ? sharedEndLength(all) : 0;
-  const labels = new Map();
   for (const value of all) {
     const forks = all.filter((other) => other !== value).map((other) => firstDifference(value, other));
-    const label = excerpt(value, forks.length ? forks : [0], value.length - sharedEnd);
+    const telling = /^\S+$/.test(value) ? Math.max(0, value.length - LABEL_LENGTH) : 0; // A lone path's end.
+    const label = excerpt(value, forks.length ? forks : [telling], value.length - sharedEnd);
     const isTaken = [...labels.values()].includes(label);
     labels.set(value, isTaken ? `${label} (${labels.size + 1})` : label);
   }

@@ -4,7 +4,7 @@ const LISTED_CAUSES = 3;
 
 function renderHeading() {
   const total = (name) => sum(report.points.map((point) => point[name]));
-  const models = distinct(report.points.map((point) => point.model));
+  const models = distinct(present(report.points.map((point) => point.model)));
   const facts = [
     distinct(report.points.map((point) => point.settings.modality)).join(", "),
     models.length > 2
