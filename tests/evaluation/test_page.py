@@ -279,7 +279,7 @@ def test_each_point_shows_its_own_input_and_marks_one_that_has_changed_or_gone(v
 
 
 def test_checkpoints_make_a_curve_by_step_and_can_be_charted_against_cost(visit, built):
-    page = visit(runs.checkpoints)
+    page = visit(runs.checkpoints, {"viewport": {"width": 2400, "height": 900}})  # With room for every tick.
     assert texts(page, "#chart .tick") == ["base", "100", "200", "1000", "final"]
     (first, _), (second, _), (third, _), (base, _), _ = dots(page)
     assert (third - first) / (second - first) == pytest.approx(9, rel=0.01) and base > third
