@@ -71,6 +71,28 @@ def test_scores_from_different_scorers_of_one_name_are_not_mixed(swept, to):
     assert data["notes"][0].startswith("s is shown as 2 scores")
 
 
+def test_a_mean_over_groups_has_the_figures_and_the_best_point_of_the_terminal(tmp_path, to):
+    def skill(row):
+        """Guidance 1 is right on the three rows of one kind, and 2 on the lone rows of the other two."""
+        return (row["row"] < 3) == (green(row) == 1)
+
+    def shown(metric):
+        return [[line[name] for name in fields] for line in metric["tables"][0]["lines"]]
+
+    fields = ["mean", "low", "high", "best"]
+    rows = [{"prompt": f"{number}", "kind": kind} for number, kind in enumerate("aaabc")]
+    run = make_run(tmp_path / "run", rows, "-m", *DRAW, "dit.guidance=1,2")
+    printed = genbatch.open_sweep(run).score(skill, mean_over="kind")[fields].values.tolist()[:2]
+    assert [best for *_, best in printed] == [False, True]
+    assert shown(*reported(to, run)["metrics"]) == printed
+    assert shown(*reported(to, run, "--limit", 1)["metrics"]) == printed  # With no filter on that column.
+
+    first, _ = genbatch.open_sweep(run)
+    first.score(skill)
+    metrics = reported(to, run)["metrics"]
+    assert [metric["name"] for metric in metrics] == ["skill (over prompts)", "skill (over kind)"]
+
+
 def test_text_stays_text_and_failed_and_missing_samples_are_shown(rough, to):
     lose_rows_from_4(rough)
     rows = reported(to, rough)["rows"]

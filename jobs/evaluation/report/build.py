@@ -60,7 +60,7 @@ def _default_limit(points: Sequence[Point]) -> int:
 
 def _gather(points: Sequence[Point], shared: Shared, limit: int) -> dict[str, Any]:
     runs = [point.run for point in points]
-    stored = {metric.identity: metric for run in runs for metric in stored_metrics(run)}.values()
+    stored = {(each.identity, each.mean_over): each for run in runs for each in stored_metrics(run)}.values()
     metrics = [metric for metric in stored if not metric.is_outdated]
     matching, progress = match_rows(runs), [progress_of(run) for run in runs]
     grid = Grid(matching, limit, metrics, shared)
@@ -113,6 +113,6 @@ def _notes(prompts: int, limit: int, metrics: Collection[Metric], shared: Shared
             yield f"{metric.name} is not shown: its code has changed since it was run. Score again."
     for name, uses in Counter(metric.name for metric in metrics if not metric.is_outdated).items():
         if uses > 1:
-            yield f"{name} is shown as {uses} scores, since its scorers differ. Score the runs together."
+            yield f"{name} is shown as {uses} scores, made in different ways. Score the runs together."
     if lost := shared.lost_inputs:
         yield f"The input pictures of {lost:,} sample{'s' * (lost > 1)} are gone or have changed."

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from functools import cache
 from itertools import groupby
 from typing import Any
 
@@ -22,20 +23,25 @@ def describe_metrics(
     points: Sequence[Point], metrics: Sequence[Metric], columns: Sequence[str], matching: Matching
 ) -> Iterator[dict[str, Any]]:
     """There is a table of all rows, and one for each value of each of these input columns."""
-    groups = [group_rows(point.run, columns) for point in points if metrics]
+    groups_of = cache(lambda by: [group_rows(point.run, by) for point in points])
     numbers = {point.label: number for number, point in enumerate(points)}
     for metric, name in zip(metrics, _distinct_names(metrics), strict=True):
+        lower, mean_over = metric.lower_is_better, metric.mean_over
+        by = tuple(dict.fromkeys([*columns, mean_over] if mean_over else columns))
         tallies = [
-            tally_run(point.run, read_marks(point.run, metric.identity), each)
-            for point, each in zip(points, groups, strict=True)
+            tally_run(point.run, read_marks(point.run, metric.identity), groups)
+            for point, groups in zip(points, groups_of(by), strict=True)
         ]
-        lines = compare(points, tallies, lower_is_better=metric.lower_is_better, matching=matching)
+        lines = compare(points, tallies, lower_is_better=lower, mean_over=mean_over, matching=matching)
         yield {
             "name": name,
             "description": metric.description,
-            "lower_is_better": metric.lower_is_better,
+            "lower_is_better": lower,
+            "mean_over": mean_over,
             "tables": [
-                _table(group, list(some), numbers) for group, some in groupby(lines, lambda x: x.group)
+                _table(group, list(some), numbers)
+                for group, some in groupby(lines, lambda line: line.group)
+                if group is None or group[0] in columns
             ],
         }
 
@@ -63,6 +69,14 @@ def _table(group: Group, lines: Sequence[Line], numbers: dict[str, int]) -> dict
 
 
 def _distinct_names(metrics: Sequence[Metric]) -> list[str]:
-    """Runs scored under one name but by different judges, columns or code are never mixed."""
-    uses = Counter(metric.name for metric in metrics)
-    return [m.name if uses[m.name] == 1 else f"{m.name} ({m.identity[:6]})" for m in metrics]
+    """Runs scored under one name but by different judges, columns, code or means are never mixed."""
+    names = [metric.name for metric in metrics]
+    details = (
+        [f"over {metric.mean_over or 'prompts'}" for metric in metrics],
+        [metric.identity[:6] for metric in metrics],
+    )
+    for each in details:
+        pairs = list(zip(names, each, strict=True))
+        variety = Counter(name for name, _ in set(pairs))
+        names = [f"{name} ({detail})" if variety[name] > 1 else name for name, detail in pairs]
+    return names

@@ -27,6 +27,7 @@ class Metric:
     lower_is_better: bool = False
     files: dict[str, str] = field(default_factory=dict)  # The digests of a user's code, by path.
     reference: str | None = None  # The input column with the right answers.
+    mean_over: str | None = None  # The input column whose groups are averaged first.
 
     @property
     def is_outdated(self) -> bool:

@@ -148,8 +148,10 @@ def _label(pinned: PinnedScorer) -> Label:
         )
         description += "".join(f" on {library} {release}" for library, release in versions.items())
     lower_is_better = scorer.lower_is_better or options.lower_is_better
-    name = options.name or scorer.name
-    metric = Metric(name, description, pinned.identity, lower_is_better, scorer.files, scorer.reference)
+    name, mean_over = options.name or scorer.name, options.mean_over or scorer.mean_over
+    metric = Metric(
+        name, description, pinned.identity, lower_is_better, scorer.files, scorer.reference, mean_over
+    )
     return Label(metric, scorer.numbers, scorer.is_reusable)
 
 

@@ -29,6 +29,7 @@ function renderSummary() {
   show(
     "summary-note",
     `${sentence(metric.description)}. ${metric.lower_is_better ? "Lower" : "Higher"} is better. `,
+    metric.mean_over && `The groups of ${metric.mean_over} are averaged first. `,
     "Intervals are 95%, over prompts.",
     lines.some((line) => line.gap_mean !== null) && " Gaps are paired by prompt.",
     lines.some(leftOut) && " * Failed, missing and unscored samples are not in the mean.",
@@ -39,7 +40,8 @@ function renderVerdict(metric, { column, value, verdict, lines: [first] }) {
   const alone = [
     `The mean of ${metric.name} is `,
     html("b", {}, meanText(first)),
-    `, over ${counted(first.prompts, "prompt")}.`,
+    `, over ${counted(first.prompts, "prompt")}`,
+    metric.mean_over ? `, with each ${metric.mean_over} weighed equally.` : ".",
   ];
   show(
     "verdict",
