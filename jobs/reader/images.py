@@ -202,13 +202,9 @@ def as_seen(image: Image.Image) -> Image.Image:
 
 
 def _as_mask(image: Image.Image, name: str) -> Image.Image:
-    # OpenAI's masks are transparent where they repaint, and a paint program's where they do not.
-    if image.has_transparency_data and image.convert("RGBA").getchannel("A").getextrema()[0] != 255:
-        raise RowError(
-            f"transparent mask: {name} does not say which part to repaint. Save it as white on black"
-        )
-    is_labels = image.mode not in ("P", "F") and image.convert("I").getextrema()[1] == 1
-    return image.convert("L").point(lambda label: 255 * label) if is_labels else as_seen(image).convert("L")
+    from jobs.reader.masks import at_full_range, without_transparency  # Few jobs need to wait for numpy.
+
+    return as_seen(at_full_range(without_transparency(image, name))).convert("L")
 
 
 def _through_profile(image: Image.Image) -> Image.Image:

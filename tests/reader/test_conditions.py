@@ -62,7 +62,7 @@ def mask_from(tmp_path, image):
 @pytest.mark.parametrize(
     ("mode", "black", "white"),
     [
-        *[("L", 0, 255), ("1", 0, 1), ("L", 0, 1), ("I;16", 0, 1), ("I;16", 0, 65535)],
+        *[("L", 0, 255), ("1", 0, 1), ("L", 0, 1), ("I;16", 0, 1), ("I;16", 0, 255), ("I;16", 0, 65535)],
         *[(mode, "black", "white") for mode in ("RGB", "RGBA", "P")],
     ],
 )
@@ -72,6 +72,39 @@ def test_masks_as_people_save_them_are_the_same_mask(tmp_path, mode, black, whit
     assert mask_from(tmp_path, image.quantize(2) if mode == "P" else image).tobytes() == b"\0\xff"
 
 
-def test_a_transparent_mask_is_not_guessed_at(tmp_path):
+def strip(*pixels):
+    return Image.frombytes("RGBA", (len(pixels), 1), bytes(level for pixel in pixels for level in pixel))
+
+
+def grey(level, alpha):
+    return level, level, level, alpha
+
+
+@pytest.mark.parametrize(
+    ("pixels", "levels"),
+    [
+        ([grey(0, 0), grey(255, 128), grey(255, 255)], [0, 128, 255]),  # Strokes on an empty layer.
+        ([grey(0, 0), grey(0, 255), grey(255, 255)], [0, 0, 255]),  # A margin.
+        ([grey(255, 0), grey(0, 255)], [255, 0]),  # A hole.
+        ([grey(0, 254), grey(255, 255)], [0, 255]),
+        ([grey(0, 100), grey(255, 100)], [0, 255]),
+    ],
+)
+def test_a_transparent_mask_is_taken_where_its_colours_tell(tmp_path, pixels, levels):
+    for mode in ("RGBA", "LA"):
+        assert list(mask_from(tmp_path, strip(*pixels).convert(mode)).tobytes()) == levels
+
+
+@pytest.mark.parametrize(
+    "pixels",
+    [
+        [grey(0, 0), grey(0, 0)],
+        [grey(0, 0), grey(0, 255)],
+        [grey(255, 0), grey(255, 255)],
+        [grey(255, 0), grey(0, 255), grey(255, 255)],
+        [grey(0, 0), (*RED, 255), grey(255, 255)],  # A photo with a hole, or a cut-out.
+    ],
+)
+def test_any_other_is_not_guessed_at(tmp_path, pixels):
     with pytest.raises(RowError, match=r"transparent mask: .*white on black"):
-        mask_from(tmp_path, Image.new("RGBA", (2, 1)))
+        mask_from(tmp_path, strip(*pixels))
