@@ -12,6 +12,8 @@ from diffusers.training_utils import EMAModel
 from safetensors.torch import save_file
 
 from pipelines.engines.diffusers import KIND
+from pipelines.engines.diffusers.schedulers import scheduler_for
+from pipelines.settings import DitSettings
 from prompt_utils.errors import SettingsError
 from tests.diffusers.support import (
     batch_sizes,
@@ -137,6 +139,10 @@ def test_another_config_is_refused_and_what_the_user_names_may_be_left_over(z_im
     both = as_file(lambda w: renamed("net.{}".format)(w) | {f"ema.{name}": w[name] + 1 for name in w})
     loaded = use(both(tuned, tmp_path), options={"unused_weights": ["ema."]})
     torch.testing.assert_close(loaded, tuned.state_dict())
+    average = use(
+        both(tuned, tmp_path).rename(tmp_path / "b.safetensors"), options={"unused_weights": ["net."]}
+    )
+    torch.testing.assert_close(average, {name: weight + 1 for name, weight in tuned.state_dict().items()})
 
 
 def test_a_whole_checkpoint_is_told_from_its_denoiser_before_anything_loads(checkpoint):
@@ -160,6 +166,26 @@ def test_each_scheduler_gives_the_librarys_picture_and_none_is_left_for_the_next
         assert gap(engine, point, pipe, num_inference_steps=3) <= 2
 
 
+def test_another_scheduler_keeps_what_the_model_was_trained_with():
+    own = diffusers.EulerDiscreteScheduler(rescale_betas_zero_snr=True)
+    assert not scheduler_for(DitSettings(scheduler="DDIMScheduler"), own).config.clip_sample
+    assert scheduler_for(DitSettings(scheduler="DDIMScheduler"), diffusers.DDPMScheduler()).config.clip_sample
+    with pytest.raises(SettingsError, match="trained with rescale_betas_zero_snr"):
+        scheduler_for(DitSettings(scheduler="HeunDiscreteScheduler"), own)
+    seeded = DitSettings(scheduler="DPMSolverSDEScheduler", options={"scheduler": {"noise_sampler_seed": 0}})
+    with pytest.raises(SettingsError, match="depend on its batch"):
+        scheduler_for(seeded, diffusers.EulerDiscreteScheduler())
+
+
+def test_a_scheduler_that_is_given_no_generator_draws_from_the_rows_seed(load, checkpoint):
+    engine, task = load("flux1", scheduler="FlowMatchLCMScheduler")
+    pipe = library(checkpoint("flux1"))
+    pipe.scheduler = diffusers.FlowMatchLCMScheduler.from_config(pipe.scheduler.config)
+    for row, result in reversed(list(zip(ROWS, run(engine, ROWS, task()), strict=True))):
+        torch.manual_seed(row.seed)
+        assert distance(result.image, draw(pipe, row, **SIZE)) <= 2
+
+
 @pytest.mark.parametrize(
     ("name", "dit", "message"),
     [
@@ -170,6 +196,15 @@ def test_each_scheduler_gives_the_librarys_picture_and_none_is_left_for_the_next
         ),
         ("sdxl", {"scheduler": "FlowMatchEulerDiscreteScheduler"}, "is for a schedule of betas"),
         ("flux1", {"scheduler": "DDIMScheduler"}, "is for flow matching"),
+        ("sdxl", {"scheduler": "DDIMInverseScheduler"}, "turns pictures into noise"),
+        (
+            "flux1",
+            {
+                "scheduler": "UniPCMultistepScheduler",
+                "options": {"scheduler": {"prediction_type": "flow_prediction"}},
+            },
+            "Set use_flow_sigmas=true",
+        ),
         ("flux1", {"options": {"scheduler": {"shfit": 3}}}, "scheduler.shfit is not an argument"),
     ],
 )

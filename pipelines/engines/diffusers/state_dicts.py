@@ -59,7 +59,7 @@ def _checked_conversion(
     with torch.device("meta"):
         model = cls.from_config(_arguments(cls, config))
     wanted = model.state_dict()
-    convert = _without_prefix(_likeliest_prefix(headers, wanted))
+    convert = _without_prefix(_likeliest_prefix(headers, wanted, unused))
     given = convert(headers)
     dropped = {name for name in headers if not convert({name: headers[name]})}
     if wanted.keys() - given.keys():
@@ -88,13 +88,13 @@ def _arguments(cls: Any, config: Mapping[str, Any]) -> dict[str, Any]:
     return {name: config[name] for name in cls._get_init_keys(cls) & config.keys()}
 
 
-def _likeliest_prefix(names: Collection[str], wanted: Collection[str]) -> str:
-    """Such as `unet.` or `model.diffusion_model.`. Of two copies, it is not the moving average's."""
+def _likeliest_prefix(names: Collection[str], wanted: Collection[str], unused: Sequence[str]) -> str:
+    """Such as `unet.` or `model.diffusion_model.`. Of two copies, not the unused one, else not the average."""
     counts = Counter({"": 0})
     for name in map(unwrapped, names):
         starts = [0, *(at + 1 for at, character in enumerate(name) if character == ".")]
         counts.update(name[:start] for start in starts if unwrapped(name[start:]) in wanted)
-    return min(counts, key=lambda prefix: (-counts[prefix], "ema" in prefix, prefix))
+    return min(counts, key=lambda each: (-counts[each], each.startswith(tuple(unused)), "ema" in each, each))
 
 
 def _without_prefix(prefix: str) -> Convert:
