@@ -1,5 +1,6 @@
 """Read one model's weights, under whatever names their trainer gave them, and check every one."""
 
+import functools
 import json
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -56,8 +57,7 @@ def _checked_conversion(
     cls: Any, config: Mapping[str, Any], headers: Tensors, what: str, unused: Sequence[str]
 ) -> Convert | None:
     """None if the names are right as they are. Only the files' headers are read."""
-    with torch.device("meta"):
-        model = cls.from_config(_arguments(cls, config))
+    model = _empty_model(cls, json.dumps(config))
     wanted = model.state_dict()
     convert = _without_prefix(_likeliest_prefix(headers, wanted, unused))
     given = convert(headers)
@@ -83,13 +83,17 @@ def _checked_conversion(
     return lambda tensors: {name: tensor for name, tensor in convert(tensors).items() if name in wanted}
 
 
-def _arguments(cls: Any, config: Mapping[str, Any]) -> dict[str, Any]:
-    """A moving average's config also holds its decay and the like."""
-    return {name: config[name] for name in cls._get_init_keys(cls) & config.keys()}
+@functools.cache
+def _empty_model(cls: Any, config_json: str) -> Any:
+    """Without its weights. A sweep's checkpoints all have the same one."""
+    config = json.loads(config_json)
+    with torch.device("meta"):
+        # A moving average's config also holds its decay and the like.
+        return cls.from_config({name: config[name] for name in cls._get_init_keys(cls) & config.keys()})
 
 
 def _likeliest_prefix(names: Collection[str], wanted: Collection[str], unused: Sequence[str]) -> str:
-    """Such as `unet.` or `model.diffusion_model.`. Of two copies, not the unused one, else not the average."""
+    """Such as `unet.` or `model.diffusion_model.`. Of two copies, it is the one not called unused."""
     counts = Counter({"": 0})
     for name in map(unwrapped, names):
         starts = [0, *(at + 1 for at, character in enumerate(name) if character == ".")]
