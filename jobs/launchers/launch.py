@@ -6,16 +6,17 @@ from collections.abc import Sequence
 from jobs.launchers.cluster import on_platform
 from jobs.launchers.local import Launched, run_here
 from jobs.plan.drafts import draft_all
-from jobs.plan.globs import deleted_match
 from jobs.plan.points import Invocation, Point, expand
 from jobs.plan.resume import Verdict, examine
-from jobs.plan.sweeps import passed_over, sweep_root
+from jobs.plan.sweeps import deleted_checkpoint, passed_over, remove_lost_points, sweep_root
 from prompt_utils.errors import SettingsError
 
 
 def launch(invocation: Invocation) -> Launched:
     while True:
         points = expand(invocation)
+        if not points[0].config.dry_run:
+            remove_lost_points(points)
         for line in passed_over(points):
             print(line, file=sys.stderr)
         if not any(point.is_ready for point in points):
@@ -25,8 +26,7 @@ def launch(invocation: Invocation) -> Launched:
             return _launch(invocation, points)
         except (SettingsError, FileNotFoundError):
             # Hashing large checkpoints takes minutes, in which their trainer may delete the oldest.
-            ready = (value for point in points if point.is_ready for value in point.varied)
-            if not any(deleted_match(value, value.globs) for value in ready):
+            if not any(deleted_checkpoint(point) for point in points if point.is_ready):
                 raise
 
 

@@ -15,6 +15,7 @@ from jobs.plan.opening import open_plan
 from jobs.plan.plan import Plan
 from jobs.plan.points import Invocation
 from jobs.plan.resume import Verdict
+from jobs.plan.sweeps import give_up
 from jobs.store import Progress, Run, Store, progress_of
 from jobs.store.directories import mark_failed, tidy
 from jobs.store.run import RunReplaced
@@ -46,12 +47,14 @@ def run_here(
     outcome = fill(plans, draft, root, elsewhere)
 
     failures = [*refusals, *outcome.failures.values()]
+    lost = _give_up_deleted(verdicts, {failure.directory for failure in failures})
+    failures = [failure for failure in failures if failure.directory not in lost]
     errors = [f"{f.directory.name}: {f.message}" if invocation.sweep else f.message for f in failures]
     for error in errors:
         print(f"error: {error}", file=sys.stderr)
-    runs = [plan.run for plan in plans if _is_current(plan.run)]
+    runs = [plan.run for plan in plans if plan.run.directory not in lost and _is_current(plan.run)]
     if not runs:
-        return Launched(root, 1, errors)
+        return Launched(root, 0 if lost and not failures else 1, errors)
     progress = [(run, _progress_at_end(run, draft)) for run in runs]
     _leave_in_order(progress, outcome)
     if outcome.generated and draft.indexer.has_ids and progress[0][1].complete:
@@ -102,6 +105,16 @@ def open_plans(invocation: Invocation, verdicts: Sequence[Verdict]) -> tuple[lis
     if not plans:
         raise SettingsError(refusals[0].message)
     return plans, refusals
+
+
+def _give_up_deleted(verdicts: Sequence[Verdict], failed: set[Store]) -> set[Store]:
+    """Trainers delete their older checkpoints, which is no failure of a sweep that follows one."""
+    lost = set()
+    for draft in (verdict.draft for verdict in verdicts):
+        if draft.directory in failed and (line := give_up(draft.job.point, draft.directory)):
+            print(line, file=sys.stderr)
+            lost.add(draft.directory)
+    return lost
 
 
 def _progress_at_end(run: Run, draft: Draft) -> Progress:

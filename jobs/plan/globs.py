@@ -12,12 +12,10 @@ from pathlib import Path
 
 from jobs.plan.half_written import unfinished_part
 from jobs.plan.ordering import natural_order
-from jobs.plan.overrides import MAX_POINTS, Assignment, assignment_of
+from jobs.plan.overrides import GLOB_KEYS, MAX_POINTS, Assignment, assignment_of
 from jobs.store.locations import is_url
 from pipelines.engines.diffusers.lora import split_scale
 from prompt_utils.errors import SettingsError
-
-GLOB_KEYS = ("dit.weights", "dit.controlnet", "dit.lora", "ar.lora", "dit.model", "ar.model")
 
 
 def expand_globs(typed: Assignment, sweep: bool) -> list[Assignment]:
@@ -41,11 +39,24 @@ def expand_globs(typed: Assignment, sweep: bool) -> list[Assignment]:
     return values
 
 
-def deleted_match(value: Assignment, patterns: Iterable[str]) -> str | None:
-    """A path in this value that one of the globs would match, if it is no longer there."""
-    patterns = [os.path.expanduser(pattern).rstrip("/") for pattern in patterns]
-    sources = (source for source, _ in _entries(value) if not os.path.exists(source))
-    return next((path for path in sources if any(fnmatchcase(path, each) for each in patterns)), None)
+def deleted_match(value: Assignment, globs: Iterable[str]) -> str | None:
+    """A path in this value that one of the globs would match, if it is gone or has lost a part."""
+    patterns = [_pattern(each).rstrip("/") for each in globs]
+    paths = (path for path, _ in _entries(value) if any(_would_match(path, each) for each in patterns))
+    return next((p for p in paths if not os.path.exists(p) or unfinished_part(Path(p), value.key)), None)
+
+
+def _would_match(path: str, pattern: str) -> bool:
+    """To `fnmatch`, a star also stands for a slash."""
+    return fnmatchcase(path, pattern) and ("**" in pattern or path.count("/") == pattern.count("/"))
+
+
+def _pattern(name: str) -> str:
+    """Brackets in the name of a folder that exists, such as `run[lr=1e-4]`, stand for themselves."""
+    folder = name = os.path.expanduser(name)
+    while folder and not os.path.isdir(folder):
+        folder = os.path.dirname(folder)
+    return glob.escape(folder) + name[len(folder) :]
 
 
 def _entries(value: Assignment) -> list[tuple[str, str]]:
@@ -59,10 +70,11 @@ def _entries(value: Assignment) -> list[tuple[str, str]]:
 
 def _matches(name: str) -> list[str] | None:
     """None if it is no glob. A server's name for its model may hold brackets, but hardly a star."""
-    pattern = os.path.expanduser(name)
-    if not glob.has_magic(name) or is_url(name) or os.path.exists(pattern):
+    if not glob.has_magic(name) or is_url(name) or os.path.exists(os.path.expanduser(name)):
         return None
-    found = sorted((path.rstrip("/") for path in glob.glob(pattern, recursive=True)), key=natural_order)
+    found = sorted(
+        (path.rstrip("/") for path in glob.glob(_pattern(name), recursive=True)), key=natural_order
+    )
     return found if found or "*" in name else None
 
 

@@ -2,6 +2,7 @@
 
 import difflib
 import itertools
+import re
 import shlex
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, fields, is_dataclass
@@ -19,6 +20,7 @@ from prompt_utils.redaction import HIDDEN, is_secret, redact, scrub, secrets_in
 
 MAX_POINTS = 10_000
 GROUPS = ("modality", "bot_task", "topology", "model", "platform")
+GLOB_KEYS = ("dit.weights", "dit.controlnet", "dit.lora", "ar.lora", "dit.model", "ar.model")
 # Whatever follows the first `=` is the value: no quotes, commas or `${...}` are interpreted.
 LITERAL_KEYS = (
     "prompt",
@@ -187,6 +189,9 @@ def _split_sweep(key: str, text: str) -> list[str]:
     parsed = _parse(text)
     if not set(text) & set("'\"([{\\"):
         return [part.strip() for part in text.split(",")]
+    if parsed is None and key in GLOB_KEYS and "*" in text and not set(text) & set("'\""):
+        # Hydra's grammar has no room for a glob's brackets.
+        return [part.strip() for part in re.split(r",(?![^\[]*\])", text)]
     if parsed is None or not parsed.is_sweep_override():
         return [text]
     if not parsed.is_discrete_sweep():

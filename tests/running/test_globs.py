@@ -60,22 +60,25 @@ def test_the_same_command_follows_a_trainer_that_writes_and_deletes(job):
 @pytest.mark.slow
 def test_a_checkpoint_that_is_deleted_before_its_turn_stops_no_other(job, monkeypatch):
     job.write(["wait"])
-    folders = [save_checkpoint(job, step) for step in (1, 2, 3, 4)]
+    folders = [save_checkpoint(job, step) for step in (1, 2, 3, 4, 5)]
     process = job.start(*SWEEP)
     wait_until(lambda: job.trace("batch"))
-    shutil.rmtree(folders[1])
+    shutil.rmtree(folders[0]), shutil.rmtree(folders[1]), (folders[2] / FILE).unlink()
     (job.folder / "go").touch()
-    assert f"dit.weights {FILE} was deleted" in process.communicate()[0]
+    output = process.communicate()[0]
+    assert process.returncode == 0 and output.count("was deleted before its turn came") == 2, output
+    assert len(job.status()["points"]) == 3
 
     def deleting(file, digest=weights.whole_digest):
-        shutil.rmtree(doomed, ignore_errors=True)
+        if file.absolute().parent == doomed[1]:
+            shutil.rmtree(doomed[0], ignore_errors=True)  # Its point has just been begun.
+            (doomed[1] / FILE).unlink(missing_ok=True)
         return digest(file)
 
-    doomed = save_checkpoint(job, 5)
+    doomed = [save_checkpoint(job, step) for step in (6, 7)]
     monkeypatch.setattr(weights, "whole_digest", deleting)
-    code, output = job.run(*SWEEP)
-    assert code == 0 and "train/checkpoint-2/unet is gone" in output
-    assert steps_drawn(job) == [1, 3, 4]
+    assert job.run(*SWEEP).code == 0
+    assert steps_drawn(job) == [1, 4, 5] and len(job.status()["points"]) == 3
 
 
 @pytest.mark.slow
@@ -95,12 +98,17 @@ def test_weights_may_move_and_a_glob_needs_a_sweep(job):
         ("dit.lora=[base,a-*/]", [["base", "a-9"], ["base", "a-10"]]),
         ("dit.lora=[base,b*]", [["base", "b, 猫[1]"]]),
         ("ar.lora=a-[0-9]", ["a-9"]),
+        ("dit.weights=null,a-[0-9]*", [None, "a-9", "a-10"]),
         ("ar.model=b*", ["b, 猫[1]"]),
+        ("dit.weights='run[lr=1]/a-*'", ["run[lr=1]/a-1"]),
+        ("dit.weights=~/run*/a-*", ["HOME/run[lr=1]/a-1"]),
         ("ar.model=served[1m]", ["served[1m]"]),
     ],
 )
-def test_each_match_is_a_value_that_its_own_argument_gives_again(job, argument, values):
-    for name in ("a-10", "a-9", "b, 猫[1]"):
+def test_each_match_is_a_value_that_its_own_argument_gives_again(job, monkeypatch, argument, values):
+    monkeypatch.setenv("HOME", str(job.folder))
+    values = [each.replace("HOME", str(job.folder)) if isinstance(each, str) else each for each in values]
+    for name in ("a-10", "a-9", "b, 猫[1]", "run[lr=1]/a-1"):
         write(job.folder / name / "model.safetensors", WHOLE)
     matched = [point.assignments[0] for point in expand(Invocation([argument], sweep=True))]
     assert [each.value for each in matched] == values
