@@ -1,8 +1,9 @@
 """Any diffusers pipeline that draws from a prompt, with or without input images."""
 
 from pipelines.contract import CONDITIONS, Engine, EngineKind, Request
+from pipelines.engines.diffusers.families import INDEX, speedups
 from pipelines.engines.diffusers.fetching import fetch
-from pipelines.engines.diffusers.options import check
+from pipelines.engines.diffusers.options import check, dit_of
 from pipelines.settings import Task
 
 
@@ -23,8 +24,9 @@ KIND = EngineKind(
     preview=lambda task, request: drawn_prompt(request),
     conditions=CONDITIONS,
     neutral_options=("offload", "compile", "unused_weights"),
-    hub_marker="model_index.json",
+    hub_marker=INDEX,
     fetch=fetch,
     computes_with=("diffusers", "transformers"),
+    speedups=lambda task: speedups(dit_of(task)),
     library="diffusers",
 )

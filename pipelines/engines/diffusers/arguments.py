@@ -81,6 +81,11 @@ class Arguments:
             self._check(self._job)
         except RowError as error:
             raise SettingsError(f"dit.{str(error).removeprefix('unsupported ')}") from None
+        if dit.guidance_until is not None and not self._has_negative_branch(self._job):
+            raise SettingsError(
+                f"dit.guidance_until: this {self._name} runs no negative branch with these settings, "
+                "so there is none to skip. Remove it."
+            )
 
     def plan(self, request: Request) -> Drawing:
         """Raises RowError if the pipeline cannot honour the row."""
@@ -171,6 +176,12 @@ class Arguments:
         # The threshold is 0 for some pipelines and 1 for others, and distilled ones never pass it.
         self._pipe._guidance_scale = scale
         return getattr(self._pipe, "do_classifier_free_guidance", scale > 1)
+
+    def _has_negative_branch(self, values: Overrides) -> bool:
+        if "true_cfg_scale" in self._defaults:
+            return self._negative_prompt(values) is not None
+        can_guide = hasattr(type(self._pipe), "do_classifier_free_guidance")
+        return can_guide and self._uses_negative_prompt(values.guidance)
 
     def _negative_prompt(self, values: Overrides) -> str | None:
         if "negative_prompt" not in self._defaults or not self._uses_negative_prompt(values.guidance):

@@ -33,9 +33,14 @@ class Compiler:
         self._began = time.monotonic()
         self.active = False
 
-    def next_call(self) -> AbstractContextManager[object]:
-        """The context for one call of the pipeline, which is compiled if that is due."""
-        if not self.active and self._delay is not None and time.monotonic() - self._began >= self._delay:
+    def next_call(self, eager: bool = False) -> AbstractContextManager[object]:
+        """The context for one call of the pipeline, which is compiled if that is due.
+
+        `eager` is for blocks with hooks that are new at each call, which would compile again each time.
+        """
+        if eager:
+            self.active = False
+        elif not self.active and self._delay is not None and time.monotonic() - self._began >= self._delay:
             self.active = self._mark_blocks()
             if not self.active:
                 self.give_up()

@@ -21,6 +21,7 @@ from pipelines.engines.diffusers.loading import denoiser_of, load_pipeline, memo
 from pipelines.engines.diffusers.options import Options, dit_of
 from pipelines.engines.diffusers.results import WRONG_SIZE, read_results
 from pipelines.engines.diffusers.schedulers import scheduler_for
+from pipelines.engines.diffusers.skipping import Skipping
 from pipelines.engines.halving import BatchLimit
 from pipelines.settings import Task
 from prompt_utils.errors import RowError, SettingsError
@@ -61,8 +62,9 @@ class DiffusersEngine:
         self._task = task
         if (scheduler := scheduler_for(dit_of(task), self._own_scheduler)) is not None:
             self.pipe.scheduler = scheduler
+        self._skipping = Skipping(self.pipe, dit_of(task))
         self._arguments = Arguments(self.pipe, task)
-        self._batches = self._encoders.per_row
+        self._batches = self._encoders.per_row and not self._skipping.draws_alone
         self._limits: dict[int, BatchLimit] = {}  # By pixels per image.
         self._has_drawn = False
         self._use_loras(list(dit_of(task).lora or ()))
@@ -189,14 +191,15 @@ class DiffusersEngine:
                 f"{failure.message}"
             )
         # A part from another family of models fails with whatever error its first tensor meets.
-        parts = [f"dit.{part}" for part in ("controlnet", "scheduler") if getattr(dit_of(self._task), part)]
+        suspects = ("controlnet", "scheduler", "cache")
+        parts = [f"dit.{part}" for part in suspects if getattr(dit_of(self._task), part)]
         advice = f"\nCheck that {' and '.join(parts)} can go with this dit.model." * bool(parts)
         kind = SettingsError if failure.refusal or parts else RuntimeError
         raise kind(f"{name} cannot draw with these dit settings: {failure.message}{advice}")
 
     def _attempt(self, batch: list[Drawing]) -> list[Result] | _Failure:
         try:
-            with self._compiler.next_call():
+            with self._compiler.next_call(eager=self._skipping.hooks_blocks):
                 results = self._call(batch)
         except (UnevenPrompts, torch.AcceleratorError):
             raise
@@ -221,7 +224,8 @@ class DiffusersEngine:
         # Some schedulers ignore the generators and take noise from the global one.
         torch.manual_seed(batch[0].request.seed)
         before = self._global_noise_state()
-        output = self.pipe(**self._arguments.for_batch(batch))
+        with self._skipping.applied(len(batch)) as callback:
+            output = self.pipe(**self._arguments.for_batch(batch), **callback)
         if len(batch) > 1 and not torch.equal(before, self._global_noise_state()):
             raise Unbatchable("This pipeline shares its noise between the rows of a batch.")
         return read_results(output, batch, self._encoders.readings())

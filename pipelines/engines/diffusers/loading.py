@@ -17,6 +17,7 @@ from pipelines.engines.devices import require_main_memory, weights_must_fit
 from pipelines.engines.diffusers.classes import cannot_serve, choose_class, serves
 from pipelines.engines.diffusers.components import DENOISERS, default_dtype, loaded_bytes, strict_loading
 from pipelines.engines.diffusers.cpu import tune_for_cpu
+from pipelines.engines.diffusers.families import require_speedups
 from pipelines.engines.diffusers.models import DenoiserLoader, load_controlnet
 from pipelines.engines.diffusers.options import QUANTIZATIONS, Options, dit_of
 from pipelines.engines.diffusers.repairs import repair, repair_denoiser
@@ -104,6 +105,7 @@ def _from_pretrained(
     try:
         index = DiffusionPipeline.load_config(dit.model, revision=dit.revision)
         loader = choose_class(index, task)
+        require_speedups(loader.__name__, dit)
         _check_load_arguments(options, index, loader)
         folder = Path(str(dit.model))
         if not folder.is_dir():

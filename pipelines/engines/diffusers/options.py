@@ -7,6 +7,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from pipelines.engines.diffusers.families import check_speedups
 from pipelines.engines.diffusers.weight_files import HubWeights, files_of_model, find_weights
 from pipelines.settings import DitSettings, Task
 from prompt_utils.errors import SettingsError
@@ -68,9 +69,6 @@ def check(task: Task) -> None:
             f"dit.quantization={dit.quantization} is not available with the diffusers engine. Choose from: "
             f"{', '.join(QUANTIZATIONS)}. A checkpoint that is already quantized needs no setting."
         )
-    for name in ("cache", "guidance_until"):
-        if getattr(dit, name) is not None:
-            raise SettingsError(f"The diffusers engine cannot honour dit.{name}. Leave it unset.")
     if dit.strength is not None and not task.preset.takes_images:
         raise SettingsError("dit.strength applies only to modality=img2img. Remove it.")
     if options.offload not in (None, *OFFLOADS):
@@ -97,6 +95,7 @@ def check(task: Task) -> None:
         raise SettingsError("dit.options.offload works with one device. Remove it, or shorten dit.devices.")
     for name in sorted(options.call.keys() & _TAKEN.keys()):
         raise SettingsError(f"dit.options.{name} is set by the engine. Use {_TAKEN[name]}.")
+    check_speedups(dit)
     _check_models(task, options)
     if dit.scheduler:
         _check_scheduler(dit.scheduler)
