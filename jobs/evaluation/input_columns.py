@@ -1,6 +1,7 @@
 """The input's own columns, taken out of each record's `source` and given types that fit every row."""
 
 import json
+import math
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
@@ -8,6 +9,8 @@ from itertools import chain
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.json as arrow_json
 
 from jobs.reader.formats.table import to_json
 
@@ -18,6 +21,8 @@ _MAX_DEPTH = 16  # Arrow and Parquet refuse deep types.
 _OFTEN_REPEATED = ("id", "prompt")
 _SCALARS = {str: pa.string(), bool: pa.bool_(), float: pa.float64()}
 _LONE_SURROGATE = re.compile(r"(\\\\|\\ud[89ab]..\\ud[c-f]..)|\\ud[89a-f]..", re.IGNORECASE)
+# What Arrow would round or keep as it is: a long integer, or a number that is not finite.
+_ODD_NUMBER = r"[:,\[]\s*-?(\d{16}|[\d.]+[eE]\+?\d{3}|NaN|Infinity)"
 
 
 class InputColumns:
@@ -30,37 +35,52 @@ class InputColumns:
 
     def add(self, batch: pa.RecordBatch) -> None:
         """It must have `id`, `prompt` and `source`."""
-        rows = _parse(batch["source"])
-        for key in dict.fromkeys(chain.from_iterable(rows)):
-            if key in self._shapes or len(self._shapes) < MAX_COLUMNS:
-                self._shapes[key].add([row[key] for row in rows if key in row])
-            else:
-                self.has_too_many = True
+        # Most batches fit what is known, and teach nothing.
+        typed = _read_as(self._types(of_nulls=pa.null()), batch["source"], others="error")
+        rows = _parse(batch["source"]) if typed is None else []
+        self._learn(rows)
         for key in self._repeated & self._shapes.keys():
-            if any(
-                row.get(key, ours) != ours for row, ours in zip(rows, batch[key].to_pylist(), strict=True)
-            ):
+            theirs = [row.get(key) for row in rows] if typed is None else typed[key].to_pylist()
+            cells = zip(theirs, batch[key].to_pylist(), strict=True)
+            if any(cell not in (ours, None) for cell, ours in cells):
                 self._repeated.remove(key)
 
     def fields(self, taken: Collection[str]) -> dict[str, pa.Field]:
         """By the input's own name. One whose name is taken becomes `input.NAME`."""
         taken = {name.lower() for name in taken}  # SQL engines, and our own reader, ignore letter case.
         fields, used = {}, {*taken, *(key.lower() for key in self._shapes)}
-        for key, shape in self._shapes.items():
-            name = key
+        for key, kind in self._types(of_nulls=pa.string()).items():
             if key in self._repeated:
                 continue
-            if key.lower() in taken:
+            name = key.replace("\0", "\\0")  # Arrow hands names on as C strings.
+            if key.lower() in taken or name != key:
                 while name.lower() in used:
                     name = f"input.{name}"
                 used.add(name.lower())
-            fields[key] = pa.field(name, pa.json_() if (kind := shape.arrow_type()) is None else kind)
+            fields[key] = pa.field(name, kind)
         return fields
+
+    def _types(self, of_nulls: pa.DataType) -> dict[str, pa.DataType]:
+        types = {key: shape.arrow_type(of_nulls) for key, shape in self._shapes.items()}
+        return {key: pa.json_() if kind is None else kind for key, kind in types.items()}
+
+    def _learn(self, rows: Sequence[dict[str, Any]]) -> None:
+        for key in dict.fromkeys(chain.from_iterable(rows)):
+            if key in self._shapes or len(self._shapes) < MAX_COLUMNS:
+                self._shapes[key].add([row[key] for row in rows if key in row])
+            else:
+                self.has_too_many = True
 
 
 def with_input_columns(batch: pa.RecordBatch, fields: dict[str, pa.Field]) -> pa.RecordBatch:
-    rows = _parse(batch["source"]) if fields else []
-    arrays = [_array([row.get(key) for row in rows], field.type) for key, field in fields.items()]
+    if not fields:
+        return batch
+    types = {key: field.type for key, field in fields.items()}
+    if (typed := _read_as(types, batch["source"], others="ignore")) is not None:
+        arrays = [column.combine_chunks() for column in typed.columns]
+    else:
+        rows = _parse(batch["source"])
+        arrays = [_array([row.get(key) for row in rows], kind) for key, kind in types.items()]
     schema = pa.schema([*batch.schema, *fields.values()], batch.schema.metadata)
     return pa.record_batch([*batch.columns, *arrays], schema)
 
@@ -77,13 +97,34 @@ def _array(values: list[Any], kind: pa.DataType) -> pa.Array:
     return pa.array(values, kind)
 
 
+def _read_as(types: dict[str, pa.DataType], sources: pa.Array, others: str) -> pa.Table | None:
+    """Several times quicker than `_parse`. None unless the rows fit. `others` says what another key does."""
+    if pa.json_() in types.values() or pc.any(pc.match_substring_regex(sources, _ODD_NUMBER)).as_py():
+        return None
+    text = "\n".join(sources.to_pylist()).encode()
+    reading = arrow_json.ReadOptions(use_threads=False, block_size=len(text) + 1)
+    parsing = arrow_json.ParseOptions(pa.schema(types), unexpected_field_behavior=others)
+    try:
+        table = arrow_json.read_json(pa.BufferReader(text), reading, parsing)
+        table.validate(full=True)  # For half a character.
+    except pa.ArrowInvalid:
+        return None
+    return table
+
+
 def _parse(sources: pa.Array) -> list[dict[str, Any]]:
-    """What no table can hold is mended: NaN is null, and a huge integer or half a character is text."""
+    """To fit a table, NaN and infinity become null, and a huge integer or half a character text."""
     text = f"[{','.join(sources.to_pylist())}]"
     if "\\ud" in text or "\\uD" in text:
         text = _LONE_SURROGATE.sub(lambda match: match[1] or f"\\{match[0]}", text)
-    rows: list[dict[str, Any]] = json.loads(text, parse_constant=lambda _: None, parse_int=_integer)
+    rows: list[dict[str, Any]] = json.loads(
+        text, parse_constant=_finite, parse_float=_finite, parse_int=_integer
+    )
     return rows
+
+
+def _finite(digits: str) -> float | None:
+    return number if math.isfinite(number := float(digits)) else None
 
 
 def _integer(digits: str) -> int | str:
@@ -121,21 +162,24 @@ class _Shape:
             if self._count_fields() > MAX_FIELDS:
                 self._is_too_large, self._fields = True, {}
 
-    def arrow_type(self) -> pa.DataType | None:
+    def arrow_type(self, of_nulls: pa.DataType) -> pa.DataType | None:
         """None if no type holds every value exactly."""
         if self._is_too_large:
             return None
+        if not self._types:
+            return of_nulls
         if self._types == {int, float}:
             return pa.float64() if max(-self._low, self._high) <= 2**53 else None
         if self._types == {int}:
             return pa.int64() if self._high < 2**63 else None  # Most loaders of `datasets` fail on uint64.
         if self._types == {list} and self._items:
-            items = self._items.arrow_type()
+            items = self._items.arrow_type(of_nulls)
             return None if items is None else pa.list_(items)
         if self._types == {dict}:
-            fields = {key: shape.arrow_type() for key, shape in self._fields.items()}
-            return pa.struct(fields) if fields and None not in fields.values() else None
-        return _SCALARS.get(next(iter(self._types), str)) if len(self._types) <= 1 else None
+            fields = {key: shape.arrow_type(of_nulls) for key, shape in self._fields.items()}
+            is_typed = fields and None not in fields.values() and "\0" not in "".join(fields)
+            return pa.struct(fields) if is_typed else None
+        return _SCALARS.get(next(iter(self._types))) if len(self._types) == 1 else None
 
     def _count_fields(self) -> int:
         below = [*self._fields.values(), *filter(None, [self._items])]

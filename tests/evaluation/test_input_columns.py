@@ -11,7 +11,7 @@ from jobs.evaluation.input_columns import MAX_COLUMNS, InputColumns, python_valu
 
 
 def batch_of(*rows):
-    sources = [json.dumps(row) for row in rows]
+    sources = [row if isinstance(row, str) else json.dumps(row) for row in rows]
     return pa.record_batch({"id": ["7"] * len(rows), "prompt": ["p"] * len(rows), "source": sources})
 
 
@@ -48,6 +48,10 @@ def nested(depth):
         ([{}], pa.json_()),
         ([{str(number): 1} for number in range(101)], pa.json_()),
         ([nested(99)], pa.json_()),
+        ([{"a\0": 1}], pa.json_()),
+        ([None, "a", 1], pa.json_()),
+        ([[], ["a"], [1]], pa.json_()),
+        ([1, 1.0], pa.float64()),
     ],
 )
 def test_a_column_has_the_type_that_holds_all_its_values(values, kind):
@@ -64,6 +68,15 @@ def test_what_no_table_can_hold_becomes_null_or_text():
     }
 
 
+@pytest.mark.parametrize("number", ["NaN", "-Infinity", "1e999", "1.5E+999"])
+def test_a_number_that_is_not_finite_is_null_in_a_column_of_floats(number):
+    assert table_of([{"a": 0.5}, f'{{"a": {number}}}'])["a"].to_pylist() == [0.5, None]
+
+
+def test_half_a_character_is_text_in_a_column_of_texts():
+    assert table_of([{"a": "x"}, {"a": "\udc00"}])["a"].to_pylist() == ["x", "\\udc00"]
+
+
 def test_a_taken_name_gets_a_prefix_unless_it_only_repeats_ours():
     row = {"id": 7, "prompt": "p", "source": "web", "input.source": "theirs"}
     assert table_of([row]).to_pylist() == [
@@ -71,6 +84,7 @@ def test_a_taken_name_gets_a_prefix_unless_it_only_repeats_ours():
     ]
     assert table_of([{"prompt": "p"}, {"prompt": "q"}]).to_pydict() == {"input.prompt": ["p", "q"]}
     assert table_of([{"Prompt": "p", "Tag": 1}]).column_names == ["input.Prompt", "Tag"]
+    assert table_of([{"prompt": "p", "a\0": 1}, {"prompt": None}]).column_names == ["a\\0"]
 
 
 def test_keys_that_are_data_do_not_make_a_column_each():
