@@ -140,6 +140,25 @@ def test_each_picture_fills_its_own_place_in_a_conversation(trl, tmp_path):
     assert [shades(example, "prompt") for example in pairs] == [[[], [], [2, 1]], [[1]]]
 
 
+def test_a_picture_in_a_tools_turn_is_left_out_since_trl_cannot_place_it(trl, tmp_path, capsys):
+    Image.new("L", (32, 32)).save(tmp_path / "a.png")
+    model = tiny.vision_model(tmp_path / "model", "llava")
+    (tmp_path / "model/chat_template.jinja").write_text(tiny.USES_TOOLS.replace("IMAGE", "<image>"))
+    rows = [
+        {
+            "messages": [turn("user", asked), CALLED, turn("tool", found)],
+            "image": "a.png",
+            "response_format": tiny.RESPONSE_FORMAT,
+        }
+        for asked, found in (("Where?", "<image>found"), ("<image>Where?", "found"))
+    ]
+    run = make_run(tmp_path / "run", rows, "modality=img2text", "ar.engine=transformers", f"ar.model={model}")
+    exported(run, "sft", to := tmp_path / "sft")
+    for example in load(to):
+        trl["prepare_multimodal_messages"](example["messages"], example["images"])
+    assert list(load(to)["row"]) == [1] and "1 is left out, as a tool's turn" in capsys.readouterr().out
+
+
 def test_plain_turns_are_conversations_too(trl, tmp_path):
     for dataset in both_layouts(make_run(tmp_path / "run", [{"prompt": "Where?"}], *WRITE, "samples=2")):
         assert trl["is_conversational"](dataset[0])

@@ -10,6 +10,7 @@ from jobs.evaluation.inputs import Inputs, takes_images
 from jobs.evaluation.records import Record
 from jobs.reader.builder import RowBuilder
 from jobs.reader.chat_fields import ChatRules
+from jobs.reader.columns import PROMPTLESS_INPUTS
 from jobs.reader.formats import table
 from jobs.reader.hashing import text_hash
 from jobs.reader.rows import Row
@@ -105,6 +106,17 @@ def answer_of(run: Run, record: Record) -> str | None:
 def writes_answers(run: Run) -> bool:
     settings = run.manifest.settings
     return not _is_image_task(run) or "recaption" in settings["bot_task"]
+
+
+def request_flaw(run: Run, row: Row) -> str | None:
+    """Why a trainer cannot be given what the model was."""
+    if not row.rich_inputs.keys().isdisjoint(PROMPTLESS_INPUTS):
+        return "asked with token ids or embeddings"
+    if run.misread(row):
+        return "an older release sent the model only part of the row"
+    if Conversation([turn for turn in row.messages or () if turn["role"] == "tool"]).images:
+        return "a tool's turn holds a picture"  # TRL finds no place for it, and stops the training.
+    return None
 
 
 def reply_flaw(run: Run, record: Record) -> str | None:

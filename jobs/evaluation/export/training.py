@@ -13,6 +13,7 @@ from jobs.evaluation.export.conversations import (
     Conversations,
     is_plain,
     reply_flaw,
+    request_flaw,
     writes_answers,
 )
 from jobs.evaluation.export.input_pictures import picture_fields, with_input_pictures
@@ -22,7 +23,6 @@ from jobs.evaluation.export.shards import shards_of, write_table
 from jobs.evaluation.inputs import draws, takes_images
 from jobs.evaluation.records import Record, by_row, records_in
 from jobs.evaluation.tables import score_field
-from jobs.reader.columns import PROMPTLESS_INPUTS
 from jobs.reader.formats.table import to_json
 from jobs.reader.hashing import COMPARED_COLUMNS
 from jobs.store import Run
@@ -75,11 +75,8 @@ class _Chats:
         if row is None or images is None:
             self._samples.lose(first, "pictures" if images is None else "conversation", len(records))
             return None
-        if not row.rich_inputs.keys().isdisjoint(PROMPTLESS_INPUTS):
-            self._samples.leave_out(len(records), "asked with token ids or embeddings")
-            return None
-        if self._samples.run.misread(row):
-            self._samples.leave_out(len(records), "an older release sent the model only part of the row")
+        if flaw := request_flaw(self._samples.run, row):
+            self._samples.leave_out(len(records), flaw)
             return None
         asked = self._conversations.asked(first, row, len(images))
         answered = [self._conversations.answered(record, asked) for record in records]
