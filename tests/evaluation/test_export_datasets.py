@@ -162,6 +162,8 @@ def test_the_card_has_the_model_settings_counts_and_cost_but_no_path_or_secret(d
         "dit.controlnet": "https://ada:hidden@example.org/net?sig=hidden",
         "dit.options": {"eta": 0.5, "headers": {"X-Pass": "hidden"}, "api_key": 123456, "/hidden": 1},
         "data.template": "/hidden/{prompt}",
+        "prompt": "这是hidden的句子",
+        "ar.stop": ["hidden"],
     }
     Run.open(drawn).amend(lambda manifest: replace(manifest, settings=manifest.settings | private))
     exported(drawn, "imagefolder", to, "--samples", 2)
@@ -170,6 +172,32 @@ def test_the_card_has_the_model_settings_counts_and_cost_but_no_path_or_secret(d
     for words in ("`served-7b` and `owner/painter`", "has 12 samples", "device-hours", "dit.options.eta=0.5"):
         assert words in card
     assert "dit.lora=[style.safetensors:0.5,owner/style@0" in card and "    seed=0\n" in card
+
+
+@pytest.mark.parametrize("layout", ["jsonl", "webdataset"])
+@pytest.mark.parametrize("cells", [{"by": [{"/home/hidden/a.png": 0.5}]}, {"https://hidden.example": 1}])
+def test_no_path_among_the_inputs_keys_reaches_the_card(tmp_path, to, layout, cells):
+    exported(make_run(tmp_path / "run", [{"prompt": "a fox", **cells}], *DRAW), layout, to)
+    assert "hidden" not in (to / "README.md").read_text()
+    (row,) = load(to)
+    assert cells.items() <= row.get("json", row).items()
+
+
+def test_a_mask_of_labels_is_white_where_the_model_repainted(tmp_path, to):
+    Image.new("L", (8, 8), 1).save(tmp_path / "labels.png")
+    row = {"prompt": "edit", "image": picture(tmp_path / "a.png", 1), "mask": "labels.png", "depth": "a.png"}
+    exported(make_run(tmp_path / "run", [row], *EDIT), "parquet", to)
+    assert [shade_of(load(to)[0][name]) for name in ("mask_image", "control_image")] == [255, 1]
+
+
+def test_a_score_whose_code_has_changed_is_not_left_out_in_silence(drawn, to, tmp_path, monkeypatch, capsys):
+    (code := tmp_path / "edited_scorer.py").write_text("def one(row): return 1")
+    monkeypatch.syspath_prepend(tmp_path)
+    genbatch.open_run(drawn).score("edited_scorer.one", name="one")
+    code.write_text("def one(row): return 2")
+    exported(drawn, "parquet", to)
+    assert "The score one is left out" in capsys.readouterr().out
+    assert "score.one" not in pandas.read_parquet(to)
 
 
 def test_a_run_of_the_first_format_is_exported_whole(tmp_path):

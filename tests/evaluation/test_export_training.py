@@ -11,6 +11,7 @@ from openai.types.chat import ChatCompletion
 from PIL import Image
 
 import genbatch
+from prompt_utils.errors import SettingsError
 from tests.evaluation.support import (
     DRAW,
     WRITE,
@@ -93,6 +94,12 @@ def test_the_best_is_chosen_among_the_first_samples_through_python(replied, to):
 )
 def test_a_choice_that_cannot_be_made_is_refused(replied, to, layout, options, said):
     assert said in refusal(replied, layout, to, *options.split())
+
+
+@pytest.mark.parametrize("option", [{"samples": 1.0}, {"best": "1"}, {"min": "1"}])
+def test_an_option_of_the_wrong_type_is_refused_in_python(replied, to, option):
+    with pytest.raises(SettingsError, match="number"):
+        genbatch.open_run(replied).export("jsonl", to, score="gain", **option)
 
 
 def test_a_drawn_run_is_refused_where_it_does_not_fit(drawn, to):
@@ -187,7 +194,7 @@ def test_batch_output_parses_with_the_official_types(tmp_path, to, capsys):
     thinking = {
         "think": "hmm",
         "text": "1",
-        "token_logprobs": [TOKEN | {"top": [TOKEN]}],
+        "token_logprobs": [TOKEN | {"top": [TOKEN | {"logprob": float("nan")}]}],
         "finish_reason": "eos",
     }
     calling = {"text": "", "tool_calls": json.dumps([CALL]), "finish_reason": "tool_calls"}
@@ -216,12 +223,16 @@ def test_batch_output_parses_with_the_official_types(tmp_path, to, capsys):
         "hmm",
         "stop",
     )
-    assert thought.logprobs.content[0].top_logprobs[0].logprob == -9999
+    assert thought.logprobs.content[0].logprob == thought.logprobs.content[0].top_logprobs[0].logprob == -9999
     assert called.message.tool_calls[0].function.arguments == '{"a": 1}' and called.message.content is None
     assert [(choice.index, choice.finish_reason) for choice in cut.choices] == [(1, "length")]
     assert failed["response"] is None and BatchError.model_validate(failed["error"]).code == "refused"
     output = capsys.readouterr().out
     assert "1 is left out, as failed beside" in output and "2 of them failed" in output
+
+    exported(run, "jsonl", table := tmp_path / "table")
+    assert lines_of(table / "results.jsonl")[0]["token_logprobs"][0]["logprob"] is None
+    assert len(load(table)) == 6
 
 
 def test_batch_output_holds_pictures_and_needs_ids_that_differ(drawn, rough, tmp_path):

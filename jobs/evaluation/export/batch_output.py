@@ -98,7 +98,8 @@ def _choice(run: Run, record: Record) -> dict[str, Any]:
 
 
 def _token(token: Mapping[str, Any]) -> dict[str, Any]:
-    return {"token": token["token"], "logprob": max(token["logprob"], _LEAST_LOGPROB), "bytes": None}
+    logprob = token["logprob"] if token["logprob"] > _LEAST_LOGPROB else _LEAST_LOGPROB  # Also for NaN.
+    return {"token": token["token"], "logprob": logprob, "bytes": None}
 
 
 BATCH_OUTPUT = {

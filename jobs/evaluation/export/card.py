@@ -19,6 +19,15 @@ _NAME = re.compile(r"[\w.+:=@-]{1,100}")
 _HUB_ID = r"[A-Za-z0-9][\w.-]*/[\w.-]+"
 _PINNED = re.compile(rf"{_HUB_ID}@[0-9a-f]{{40}}[\w./:-]*")
 _MAY_BE_PATHS = (".model", ".revision", ".lora", ".weights", ".controlnet")
+# The endings of the settings whose text is a name. Any other may be the user's own words, however short.
+_HOLD_NAMES = (
+    *_MAY_BE_PATHS,
+    *("modality", "bot_task", "topology", ".image_format"),
+    *(".engine", ".dtype", ".quantization", ".size", ".scheduler"),
+    *(".contents", ".encoding", ".format", ".split", ".subset", "_column"),
+)
+# A key of the input that looks like a path, a URL or an assignment. `eval/loss` does not.
+_PATH_LIKE = re.compile(r"^[/~.]|/.*[/.]|[\\=]")
 _DTYPES = {PICTURE: "image", pa.json_(): "json", pa.float32(): "float32", pa.float64(): "float64"}
 
 
@@ -30,7 +39,7 @@ def card_of(samples: Samples, written: Written) -> str:
             {"config_name": "default", "data_files": [{"split": "train", "path": written.data_files}]}
         ],
     }
-    if written.schema is not None:
+    if written.schema is not None and not _names_a_path(written.schema):
         header["dataset_info"] = {"features": _features(written.schema)}
     settings = dict(sorted(_shown_settings(without_secrets(manifest.settings))))
     models = " and ".join(
@@ -73,7 +82,7 @@ def _shown(key: str, value: Any) -> str:
     if value is None or isinstance(value, int | float):
         return json.dumps(value)
     # An engine's options may be anything, such as headers.
-    if ".options." in key or not isinstance(value, str):
+    if ".options." in key or not key.endswith(_HOLD_NAMES) or not isinstance(value, str):
         return _NOT_SHOWN
     if _PINNED.fullmatch(value) or (key.endswith(".model") and re.fullmatch(_HUB_ID, value)):
         return value
@@ -90,4 +99,10 @@ def _features(fields: pa.Schema | pa.StructType) -> list[dict[str, Any]]:
 def _feature(kind: pa.DataType) -> dict[str, Any]:
     if kind in _DTYPES or not pa.types.is_nested(kind):
         return {"dtype": _DTYPES.get(kind, str(kind))}
-    return {"list": _feature(kind.value_type)} if pa.types.is_list(kind) else {"struct": _features(kind)}
+    if pa.types.is_list(kind):
+        return {"list": _feature(kind.value_type)}
+    return _feature(pa.json_()) if _names_a_path(kind) else {"struct": _features(kind)}
+
+
+def _names_a_path(fields: pa.Schema | pa.StructType) -> bool:
+    return any(_PATH_LIKE.search(field.name) for field in fields)

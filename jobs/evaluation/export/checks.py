@@ -71,7 +71,7 @@ def _first_samples(run: Run, name: str, layout: Layout, samples: int | None) -> 
                 advice += f" Or add --samples {held}, if you will tell the scorer." * (held in layout.samples)
             raise SettingsError(f"{name} expects samples={usual}, and {run.directory} has {held}. {advice}")
         return run
-    if not 1 <= samples <= held:
+    if samples > held:
         raise SettingsError(f"--samples must be from 1 to {held}, which is what {run.directory} has.")
     if layout.samples and samples not in layout.samples:
         raise SettingsError(f"For {name}, --samples must be one of: {', '.join(map(str, layout.samples))}.")

@@ -17,7 +17,7 @@ from jobs.evaluation.input_columns import MAX_COLUMNS, InputColumns, python_valu
 from jobs.evaluation.inputs import draws, takes_images
 from jobs.evaluation.records import PUBLIC_COLUMNS, Record, image_suffix
 from jobs.evaluation.tables import OWN_COLUMNS
-from jobs.reader.formats.table import to_json
+from jobs.reader.formats.table import plain
 from jobs.store import Run
 from jobs.store.schema import schema_of
 from pipelines.contract import CONDITIONS
@@ -27,6 +27,9 @@ _TYPED_FROM = ["id", "prompt", "source"]
 _PICTURE_TYPES = (PICTURE, pa.list_(PICTURE))
 _WEBDATASET_TEXTS = ("id", "prompt", "think", "recaption", "text", "finish_reason", "source")
 _WEBDATASET_NUMBERS = ("row", "sample", "seed", "width", "height")
+_json_in_lines = json.JSONEncoder(
+    ensure_ascii=False, check_circular=False, allow_nan=False, separators=("\n", ": ")
+).encode
 
 
 def _joined(
@@ -215,10 +218,20 @@ def _json_cells(column: pa.Array) -> list[str]:
     values = column.to_pylist()
     if column.type == pa.json_():
         return [value or "null" for value in values]
-    if pa.types.is_nested(column.type):
-        return ["[]" if value == [] else to_json(value) for value in values]
     # One call encodes them all. JSON escapes the line breaks in a text, so only these part the cells.
-    return json.dumps(values, ensure_ascii=False, separators=("\n", ":"))[1:-1].split("\n")
+    if not pa.types.is_nested(column.type):
+        return _item_lines(values).split("\n")
+    # A nested cell has such breaks too, but never holds an empty object.
+    parted = [item for value in values for item in ({}, value)][1:]
+    return [cell.replace("\n", ", ") for cell in _item_lines(parted).split("\n{}\n")]
+
+
+def _item_lines(values: list[Any]) -> str:
+    """JSON has no NaN, and no infinity for the log-probability of an impossible token, so these are null."""
+    try:
+        return _json_in_lines(values)[1:-1]
+    except ValueError:
+        return _json_in_lines(plain(values))[1:-1]
 
 
 def _write_parquet(samples: Samples, to: Path) -> Written:

@@ -77,7 +77,9 @@ def _read(run: Run, wanted: _Wanted, refs: Sequence[ImageRef]) -> Cells:
         pictures = [_in_memory(cast(Picture, ref)) for ref in refs]
         if wanted.digest not in (None, pictures_hash(pictures) if pictures else ""):
             return {}
-        return by_purpose(run, [_cell(each, f"{wanted.stem}_{at}") for at, each in enumerate(pictures)])
+        mask = by_purpose(run, pictures).get("mask_image")
+        cells = [_cell(each, f"{wanted.stem}_{at}", is_mask=each is mask) for at, each in enumerate(pictures)]
+        return by_purpose(run, cells)
     except (OSError, ValueError):
         return {}
 
@@ -89,12 +91,21 @@ def _in_memory(picture: Picture) -> Picture:
     return copy
 
 
-def _cell(picture: Picture, stem: str) -> dict[str, Any]:
-    """A page, or a format that loaders may not know, becomes a PNG of what the model saw."""
-    data = picture.read()
+def _cell(picture: Picture, stem: str, *, is_mask: bool) -> dict[str, Any]:
+    """A page, a format that loaders may not know, or a mask becomes a PNG of what the model saw.
+
+    A mask's own file may hold labels of 0 and 1, which any other reader takes for black.
+    """
+    if not is_mask and (suffix := _copied_suffix(data := picture.read())):
+        return {"bytes": data, "path": f"{stem}.{suffix}"}
+    seen = (picture.as_mask() if is_mask else picture).load()
+    return {"bytes": encode_image(seen, "png"), "path": f"{stem}.png"}
+
+
+def _copied_suffix(data: bytes) -> str | None:
     with (
         suppress(UnidentifiedImageError),
         Image.open(io.BytesIO(data), formats=("JPEG", "PNG", "WEBP")) as image,
     ):
-        return {"bytes": data, "path": f"{stem}.{_COPIED[str(image.format)]}"}
-    return {"bytes": encode_image(picture.load(), "png"), "path": f"{stem}.png"}
+        return _COPIED[str(image.format)]
+    return None

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from numbers import Integral, Real
 
 from prompt_utils.errors import SettingsError
 
@@ -15,10 +16,11 @@ class ExportOptions:
     best: int | None = None
 
     def __post_init__(self) -> None:
-        if self.min is not None and not math.isfinite(self.min):
-            raise SettingsError(f"--min must be a finite number, not {self.min}.")
-        if self.best is not None and (self.best < 1 or self.best % 1):
-            raise SettingsError(f"--best must be a whole number from 1, not {self.best}.")
+        if self.min is not None and not (isinstance(self.min, Real) and math.isfinite(self.min)):
+            raise SettingsError(f"--min must be a finite number, not {self.min!r}.")
+        for name, count in {"samples": self.samples, "best": self.best}.items():
+            if count is not None and not (isinstance(count, Integral) and count >= 1):
+                raise SettingsError(f"--{name} must be a whole number from 1, not {count!r}.")
 
     @property
     def selects(self) -> bool:

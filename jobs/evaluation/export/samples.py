@@ -11,7 +11,8 @@ from jobs.evaluation.export.layout import Layout
 from jobs.evaluation.export.options import ExportOptions
 from jobs.evaluation.export.selection import PAIR_COLUMNS, selection_for
 from jobs.evaluation.records import ROW_COLUMNS, Record, by_row, records_in
-from jobs.evaluation.tables import Scores, current_metrics, score_field, scores_by_block, with_scores
+from jobs.evaluation.scoring.stored import stored_metrics
+from jobs.evaluation.tables import Scores, score_field, scores_by_block, with_scores
 from jobs.store import Run
 from jobs.store.schema import keys_of
 from pipelines.contract import Key
@@ -28,12 +29,17 @@ class Samples:
         self.file_suffix = file_suffix  # That of the destination, if it could be a file.
         self.run = run = checked(run, name, layout, options.samples, partial=options.partial)
         self.selection = selection_for(run, name, layout, options)
-        self._metrics = [] if layout.is_benchmark else current_metrics(run)
+        stored = [] if layout.is_benchmark else stored_metrics(run)
+        self._metrics = [metric for metric in stored if not metric.is_outdated]
         self.wanted = run.manifest.rows * run.manifest.samples
         self.kept = self._failed = 0
         self._left_out = Counter({_ABSENT: self.wanted})
         self.device_names: set[str | None] = set()
-        self.notes: list[str] = []  # For the user and the card, so with no path in them.
+        self.notes = [  # For the user and the card, so with no path in them.
+            f"The score {metric.name} is left out, as its code has changed. Score the run again."
+            for metric in stored
+            if metric not in self._metrics
+        ]
 
     @property
     def score_fields(self) -> list[pa.Field]:

@@ -41,7 +41,7 @@ class Selection:
         ranked = sorted(scored, key=lambda sample: -sample["merit"])
         if self._makes_pairs:
             return self._pair(ranked)
-        return list(filter(self._is_good_enough, ranked))[: int(self._options.best or len(ranked))]
+        return list(filter(self._is_good_enough, ranked))[: self._options.best]
 
     def describe(self, kept: int, wanted: int) -> list[str]:
         name, least, best = self.metric.name, self._options.min, self._options.best
