@@ -8,10 +8,7 @@ from prompt_utils.errors import SettingsError
 
 _UNSUPPORTED = {
     "ar": ("json_schema", "choices", "logprobs", "lora", "instruction"),
-    "dit": (
-        *("negative_prompt", "strength", "lora", "weights", "controlnet", "scheduler"),
-        *("cache", "guidance_until"),
-    ),
+    "dit": ("negative_prompt", "strength", "lora", "weights", "controlnet", "scheduler"),
 }
 
 

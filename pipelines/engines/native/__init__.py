@@ -2,7 +2,7 @@
 
 from pipelines.contract import Engine, EngineKind
 from pipelines.engines.native.options import NEUTRAL_OPTIONS, check, joins_stages
-from pipelines.engines.native.preview import preview
+from pipelines.engines.native.preview import preview, speedups
 from pipelines.settings import Task
 
 
@@ -17,6 +17,7 @@ KIND = EngineKind(
     load=_load,
     check=check,
     preview=preview,
+    speedups=speedups,
     joins_stages=joins_stages,
     shares_weights=True,
     computes_with=("torch",),

@@ -6,6 +6,7 @@ from typing import Any
 
 from pipelines.hunyuan.settings import check_settings
 from pipelines.settings import StageSettings, Task
+from pipelines.speedups import require_cache_among
 from prompt_utils.errors import SettingsError
 
 NEUTRAL_OPTIONS = ("compile", "kv_reuse", "unused_weights")
@@ -31,6 +32,7 @@ def joins_stages(task: Task) -> bool:
 
 def check(task: Task) -> None:
     check_settings(task, "native")
+    require_cache_among(task.dit.cache if task.dit else None, ["taylor_lite"], "The native engine")
     for name, stage in task.stages.items():
         _check_stage(name, stage)
     if task.ar and task.dit and joins_stages(task):

@@ -14,6 +14,7 @@ from pipelines.hunyuan.model import Model
 from pipelines.hunyuan.pixels import to_image, unstretch
 from pipelines.hunyuan.prompt import TIME_OFFSET, Prompt, prefill
 from pipelines.hunyuan.relay import Lane, relay
+from pipelines.speedups import StepCache
 
 
 class Painter:
@@ -21,6 +22,10 @@ class Painter:
         self.model, self.script, self.options = model, script, options
         self.head, self.vae = model.image_head, model.vae_decoder
         self.shift = script.setting(None, "flow_shift", 3.0)
+        dit = script.task.dit
+        assert dit
+        self.cache = None if dit.cache is None else StepCache.parse(dit.cache)
+        self.guidance_until = dit.guidance_until
 
     def stream(self, rows: Iterator[Row], batch_size: int) -> Iterator[Row]:
         batches = iter(lambda: list(islice(rows, batch_size)), [])
@@ -54,12 +59,14 @@ class Painter:
                 brief.steps,
                 brief.guidance,
                 self.shift,
+                self.cache,
+                self.guidance_until,
             )
             for row, brief in briefed
         ]
 
     def _is_guided(self, brief: Brief) -> bool:
-        return brief.guidance > 1 and not self.model.config.takes_guidance
+        return self.script.is_guided(brief.guidance)
 
     def _prefill(self, briefed: Sequence[tuple[Row, Brief]], negative: bool) -> list[Cache]:
         """Everything before <timestep>, which is the same at every step."""

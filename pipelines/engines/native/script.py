@@ -6,7 +6,7 @@ from typing import Any
 from pipelines.contract import Request, Size, Thought
 from pipelines.hunyuan.settings import sampling_settings
 from pipelines.settings import Task
-from prompt_utils.errors import RowError
+from prompt_utils.errors import RowError, SettingsError
 from prompt_utils.hunyuan import Template, Tokens
 
 
@@ -28,10 +28,25 @@ class Script:
         self.sampling = sampling_settings(task, template.defaults)
         # A size is always chosen, so that the reasoning is the same whether or not it gets used.
         self.decoding = template.decoding(picks_size=True)
+        if task.dit and task.dit.guidance_until is not None and not self.is_guided(task.dit.guidance):
+            raise SettingsError(
+                "dit.guidance_until: this model runs no negative branch with these settings, "
+                "so there is none to skip. Remove it."
+            )
 
     def setting(self, given: Any, checkpoint_key: str, fallback: Any) -> Any:
         values = (given, self.template.defaults.get(checkpoint_key), fallback)
         return next(value for value in values if value is not None)
+
+    def steps(self, given: int | None) -> int:
+        return int(self.setting(given, "diff_infer_steps", 50))
+
+    def guidance(self, given: float | None) -> float:
+        return float(self.setting(given, "diff_guidance_scale", 5.0))
+
+    def is_guided(self, guidance: float | None) -> bool:
+        """A distilled model takes the scale as an input instead."""
+        return self.guidance(guidance) > 1 and not self.template.config.get("cfg_distilled")
 
     def to_write(self, request: Request) -> Tokens:
         tokens = self.template.text_prompt(request.prompt, self._images(request), request.messages)
@@ -55,10 +70,8 @@ class Script:
         return Brief(
             tokens=self._fitting(tokens + template.image_ending(ratio)),
             size=size,
-            steps=self.setting(own.steps or dit.steps, "diff_infer_steps", 50),
-            guidance=self.setting(
-                dit.guidance if own.guidance is None else own.guidance, "diff_guidance_scale", 5.0
-            ),
+            steps=self.steps(own.steps or dit.steps),
+            guidance=self.guidance(dit.guidance if own.guidance is None else own.guidance),
             warnings=warnings,
         )
 

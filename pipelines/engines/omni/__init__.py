@@ -10,6 +10,9 @@ from prompt_utils.errors import SettingsError
 
 def _check(task: Task) -> None:
     check_settings(task, "omni")
+    for setting in ("cache", "guidance_until"):
+        if getattr(task.dit, setting, None) is not None:
+            raise SettingsError(f"The omni engine cannot honour dit.{setting}. Use dit.engine=native.")
     if task.dit and (task.dit.batch_size or 1) > 1 and task.preset.takes_images:
         raise SettingsError("vLLM-Omni edits one image at a time. Set dit.batch_size=1.")
     # A CPU is only ever a login node or a test rig, where float32 is the job's default and nobody's choice.
