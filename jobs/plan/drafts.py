@@ -16,7 +16,7 @@ from jobs.reader.indexing import Indexer, Tasks, stored_layout
 from jobs.reader.layout import Layout
 from jobs.reader.locate import is_on_hub
 from jobs.reader.settings import DataSettings
-from jobs.store import Run, Store, open_store
+from jobs.store import Manifest, Run, Store, open_store
 from jobs.store.directories import shared_work
 from jobs.store.once import do_here, do_once
 from jobs.store.run import runs_under
@@ -47,6 +47,11 @@ class Draft:
     @property
     def samples(self) -> int:
         return self.job.config.samples or self.indexer.source.samples
+
+    def asks_as(self, stored: Manifest) -> bool:
+        """A setting that the run left to detection may since have been spelled out, as by a preset."""
+        detected = {key: value for key, value in stored.settings.items() if key in self.asked}
+        return comparable(detected | stored.asked) == self.asked
 
     def at(self, directory: Store) -> "Draft":
         return replace(
@@ -137,11 +142,7 @@ def _place_points(root: Store, drafts: Sequence[Draft]) -> list[Draft]:
     placed = []
     for draft, directory in zip(drafts, named, strict=True):
         varied = {assignment.shown for assignment in draft.job.point.varied}
-        same = [
-            run
-            for run in spare
-            if comparable(run.manifest.asked) == draft.asked and varied <= {*run.manifest.arguments}
-        ]
+        same = [run for run in spare if draft.asks_as(run.manifest) and varied <= {*run.manifest.arguments}]
         if same and directory not in runs:
             spare.remove(same[0])
             directory = same[0].directory

@@ -86,7 +86,7 @@ def _is_same_request(draft: Draft, stored: Manifest, moved_from: str | None) -> 
     is_same_path = stored.data["path"] in (draft.job.data.path, moved_from or "") or (
         typed and typed[0] in stored.arguments
     )
-    return bool(is_same_path) and comparable(stored.asked) == draft.asked
+    return bool(is_same_path) and draft.asks_as(stored)
 
 
 def _examine(draft: Draft, input: Input | None) -> Verdict:

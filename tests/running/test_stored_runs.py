@@ -13,6 +13,7 @@ import pytest
 from PIL import Image
 
 import genbatch
+from jobs import generate
 from jobs.reader.digest import digest_files
 from jobs.store import SCHEMA, Run, progress_of
 from jobs.store.version1 import Version1Run
@@ -95,6 +96,16 @@ def test_a_version_1_sweep_goes_on_with_its_scores_and_shared_thoughts(job):
     assert sorted(job.requested("ar")) == [(1, 0), (5, 0)]
     assert len(job.requested("dit")) == 1 + 1 + 5
     assert scores(point) == [*scored, [None]]
+
+
+def test_a_run_is_found_again_once_a_preset_spells_out_what_it_had_detected(job):
+    restore(job, "v1-sweep")
+    (job.out / "dit.guidance=1").rename(job.out / "point")
+    assert job.run(*SWEEP, "data.limit=1", "dit.dtype=float32").code == 0
+    assert not job.requested() and len(job.status()["points"]) == 2
+    for spelled in ([], ["dit.dtype=float32"]):
+        assert job.call(generate.main, *IMAGE, "topology=dit", "prompt=a cat", *spelled).code == 0
+    assert len(job.requested()) == 1
 
 
 def test_a_version_1_run_refuses_an_edited_row_and_lends_the_others(job):
