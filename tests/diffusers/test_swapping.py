@@ -3,6 +3,7 @@
 import copy
 import json
 import re
+import shutil
 import weakref
 
 import diffusers
@@ -53,6 +54,16 @@ def test_a_sweep_swaps_only_the_denoiser_and_gives_the_base_its_own_back(checkpo
     for weights, pipe in ((str(tmp_path / "unet"), tuned), (None, base)):
         assert gap(engine, task(weights=weights, lora=[str(tmp_path / "lora")]), pipe) <= 2
     assert encoded == [] and engine.pipe.text_encoder is encoder
+
+
+@pytest.mark.filterwarnings("ignore:.*sample_size")
+def test_a_later_point_has_the_size_that_the_pipeline_gave_an_old_unet(checkpoint, tmp_path):
+    model = shutil.copytree(checkpoint("sd"), tmp_path / "old")
+    config = model / "unet/config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"_diffusers_version": "0.6.0"}))
+    engine = KIND.load(task(str(model)))
+    run(engine, [], task(str(model), weights=str(model / "unet")))
+    assert engine.pipe.unet.config.sample_size == library(model).unet.config.sample_size == 64
 
 
 def save_average(model, folder):

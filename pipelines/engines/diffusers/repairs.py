@@ -20,7 +20,11 @@ def repair(pipe: DiffusionPipeline) -> None:
 
 
 def repair_denoiser(pipe: Any) -> None:
-    """This pipeline knows a UNet that takes no mask by its 4 channels, whatever the latents have."""
+    """For the first denoiser, and for each that replaces it."""
+    # Stable Diffusion's pipeline corrects an old UNet's default size, but only the first one's.
+    if size := getattr(getattr(pipe, "unet", None), "config", {}).get("sample_size"):
+        pipe.unet.register_to_config(sample_size=vars(pipe).setdefault("first_sample_size", size))
+    # This pipeline knows a UNet that takes no mask by its 4 channels, whatever the latents have.
     is_inpainting = type(pipe).__name__ == "StableDiffusionInpaintPipeline"
     if is_inpainting and pipe.unet.config.in_channels == pipe.vae.config.latent_channels:
         pipe.unet.register_to_config(in_channels=4)
