@@ -75,7 +75,7 @@ def _matches(name: str) -> list[str] | None:
     found = sorted(
         (path.rstrip("/") for path in glob.glob(_pattern(name), recursive=True)), key=natural_order
     )
-    return found if found or "*" in name else None
+    return found if found or "*" in name or "?" in name else None
 
 
 def _assignment(key: str, texts: list[str]) -> Assignment:

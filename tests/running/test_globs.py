@@ -37,6 +37,7 @@ def test_the_same_command_follows_a_trainer_that_writes_and_deletes(job):
     job.write(1)
     code, output = job.run(*SWEEP)
     assert code == 2 and "matches nothing" in output
+    assert "matches nothing" in job.run(*SWEEP[:-1], "dit.weights=train/checkpoint-?00").output
     first, _ = save_checkpoint(job, 50), save_checkpoint(job, 1000, cut=-8)
     code, output = job.run(*SWEEP)
     assert code == 0 and f"Left for next time: train/checkpoint-1000/unet has only part of {FILE}" in output
