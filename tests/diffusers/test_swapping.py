@@ -214,7 +214,7 @@ def test_a_scheduler_that_is_given_no_generator_draws_from_the_rows_seed(load, c
                 "scheduler": "UniPCMultistepScheduler",
                 "options": {"scheduler": {"prediction_type": "flow_prediction"}},
             },
-            "Set use_flow_sigmas=true",
+            "Try use_flow_sigmas=true",
         ),
         ("flux1", {"options": {"scheduler": {"shfit": 3}}}, "scheduler.shfit is not an argument"),
     ],

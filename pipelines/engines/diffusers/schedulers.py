@@ -53,7 +53,7 @@ def _misfit(cls: type, own: Any, arguments: Mapping[str, Any]) -> str | None:
         return "it turns pictures into noise"
     if _formulation(cls, config) != trained:
         can_flow = trained == _FLOW and "use_flow_sigmas" in known
-        advice = ". Set use_flow_sigmas=true and prediction_type=flow_prediction in dit.options.scheduler"
+        advice = ". Try use_flow_sigmas=true and prediction_type=flow_prediction in dit.options.scheduler"
         return f"this model's {type(own).__name__} is for {trained}" + advice * can_flow
     if config.get("rescale_betas_zero_snr") and "rescale_betas_zero_snr" not in known:
         return "this model was trained with rescale_betas_zero_snr, which this scheduler lacks"
