@@ -18,6 +18,7 @@ from jobs.store import open_store
 ENGINE = "tests.quick_engine.QuickEngine"
 TEXT = ("+modality=text2text", f"ar.engine={ENGINE}")
 IMAGE = ("+modality=text2img", f"ar.engine={ENGINE}", f"dit.engine={ENGINE}")
+JUDGE = ("ar.engine=tests.evaluation.judge.Engine", "data.template={prompt}")
 PROVENANCE = ("input_hash", "code_hash", "device_seconds")
 LOOK = ("+modality=img2text", f"ar.engine={ENGINE}", "prompt=look")
 

@@ -1,5 +1,6 @@
 """`launcher=ray` on real clusters."""
 
+import json
 import os
 import signal
 import subprocess
@@ -10,7 +11,7 @@ import pytest
 
 from jobs import ROOT
 from tests.ray_cluster import two_nodes
-from tests.running.job import IMAGE, TEXT, wait_until
+from tests.running.job import IMAGE, JUDGE, TEXT, wait_until
 
 pytestmark = pytest.mark.ray
 
@@ -68,3 +69,15 @@ def test_a_local_cluster_keeps_to_loopback_and_ctrl_c_saves_a_sweep(job, hub):
     subprocess.run([sys.executable, "-c", script], env=environment, check=True, timeout=240)
     assert job.status()["done"] == 8
     assert len(job.requested()) == 9
+
+
+def test_tasks_score_each_sample_of_a_sweep_once(job, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    job.write(["x" * length for length in range(1, 13)])
+    job.run("-m", *IMAGE, "dit.steps=1,2")
+    command = [sys.executable, "-m", "jobs.score", job.out, "--scorer", "judge", *JUDGE, "--json"]
+    for launcher in (["launcher=ray", "workers=2"], []):
+        printed = subprocess.run([*command, *launcher], stdout=subprocess.PIPE, check=True, timeout=240)
+        lines = [line for line in json.loads(printed.stdout)["scores"] if line["metric"] == "judge.length"]
+        assert [(line["mean"], line["scored"]) for line in lines] == [(6.5, 12)] * 2
+    assert len(job.requested("ar")) == 24

@@ -1,3 +1,4 @@
+import csv
 import os
 import re
 import shlex
@@ -8,9 +9,9 @@ import sys
 
 import pytest
 
-from jobs import ROOT, status
+from jobs import ROOT, score, status
 from tests.running.hub import files_in
-from tests.running.job import IMAGE, TEXT, wait_until
+from tests.running.job import IMAGE, JUDGE, TEXT, wait_until
 from tests.running.test_loras import demo_lora
 
 pytestmark = pytest.mark.slurm
@@ -238,6 +239,23 @@ def test_submitting_fetches_once_and_no_task_calls_the_hub(job, hub):
     drain()
     job.assert_whole(2)
     assert hub.calls == []
+
+
+def test_an_array_scores_each_sample_once_and_its_last_job_writes_the_table(job):
+    job.write(["x" * length for length in range(1, 13)])
+    job.run(*IMAGE)
+    command = (job.out, "--scorer", "judge", *JUDGE)
+    cluster = ("launcher=slurm", "workers=2", "--again", "--csv", "table.csv")
+    code, output = job.call(score.main, *command, *cluster)
+    assert code == 0 and "(2 tasks)" in output, output
+    drain()
+    (log,) = (job.out / ".work" / "logs").glob("slurm-*-last.log")
+    assert "judge.length" in log.read_text(), log.read_text()
+    with open("table.csv") as file:
+        line = next(csv.DictReader(file))
+    assert (line["mean"], line["scored"]) == ("6.5", "12")
+    assert job.call(score.main, *command).code == 0
+    assert len(job.requested("ar")) == 12
 
 
 def test_each_task_has_its_own_card_and_the_job_outlives_a_node(job):
