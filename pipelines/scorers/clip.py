@@ -9,10 +9,9 @@ from transformers import AutoTokenizer
 from pipelines.contract import Result
 from pipelines.scorers import MAIN, ScoreRequest
 from pipelines.scorers.encoder import EncoderScorer
+from pipelines.scorers.memo import Memo
 from pipelines.settings import Task
 from prompt_utils.errors import SettingsError
-
-_MOST_PROMPTS = 100_000  # Kept for a sweep's other points: about 4 KB each.
 
 
 class _Prompt(NamedTuple):
@@ -33,10 +32,10 @@ class Clip(EncoderScorer):
         if task.ar.options.get("logits"):
             self._scale = self.model.logit_scale.double().exp().item()
             self._bias = self.model.logit_bias.item() if self._is_siglip else 0.0
-        self._known: dict[str, _Prompt] = {}
+        self._prompts = Memo[str, _Prompt](key=str)
 
     def score(self, batch: Sequence[ScoreRequest]) -> list[Result]:
-        prompts = self._encode([request.prompt for request in batch])
+        prompts = self._prompts.get([request.prompt for request in batch], self._embed_texts)
         pictures = self.embed([request.images[-1] for request in batch])
         cosines = torch.cosine_similarity(
             pictures, torch.stack([each.embedding for each in prompts]).double()
@@ -46,14 +45,6 @@ class Clip(EncoderScorer):
             Result(request.key, metrics={MAIN: self._scale * cosine + self._bias}, warnings=cut * text.is_cut)
             for request, cosine, text in zip(batch, cosines.tolist(), prompts, strict=True)
         ]
-
-    def _encode(self, prompts: Sequence[str]) -> list[_Prompt]:
-        new = [prompt for prompt in dict.fromkeys(prompts) if prompt not in self._known]
-        fresh = dict(zip(new, self._embed_texts(new), strict=True)) if new else {}
-        # Each point asks in the same order, so a full cache that made room would never be hit.
-        if len(self._known) < _MOST_PROMPTS:
-            self._known |= fresh
-        return [fresh.get(prompt) or self._known[prompt] for prompt in prompts]
 
     def _embed_texts(self, texts: list[str]) -> list[_Prompt]:
         # SigLIP was trained on lower case, padded to full length and unmasked. It reads the last position.

@@ -107,7 +107,11 @@ def test_similarity_equals_a_direct_computation(tmp_path):
     ]
     requests = [ScoreRequest((n, 0), 0, "", pair) for n, pair in enumerate(pairs)]
     task = task_for(tmp_path)
-    found = [each.metrics for each in Similarity(task).stream(requests, task)]
+    engine, encoded = Similarity(task), []
+    engine.model.register_forward_hook(lambda _, __, out: encoded.append(len(out.pooler_output)))
+    for _point in range(2):
+        found = [each.metrics for each in engine.stream(requests, task)]
+    assert sum(encoded) == 4
     cosines = [torch.cosine_similarity(*model(pixels(pair)).pooler_output, dim=0).item() for pair in pairs]
     assert [each["score"] for each in found] == pytest.approx(cosines, abs=1e-5)
     assert [each.get("psnr") for each in found] == [pytest.approx(20 * np.log10(255 / 5)), 100, None]
@@ -171,7 +175,9 @@ def test_fd_of_a_sweep_equals_a_direct_computation_and_follows_its_folder(swept,
     assert "FID" not in capsys.readouterr().out
     with (tmp_path / "fd.csv").open() as file:
         lines = list(csv.DictReader(file))
-    assert {(line["scored"], line["reference"], line["model"]) for line in lines} == {("12", "5", "model")}
+    assert {(line["scored"], line["reference"], line["scorer.model"]) for line in lines} == {
+        ("12", "5", "model")
+    }
     found = [(float(line["frechet"]), float(line["kernel"])) for line in lines]
     assert np.allclose(found, expected(), rtol=1e-4)
 
