@@ -88,12 +88,13 @@ def main(arguments: Sequence[str]) -> int:
         if word not in overrides and not (len(word) > 2 and "--again".startswith(word))
     ]
     options = ScoreOptions(**given, overrides=overrides, flags=flags)
+    points = find_points(directories)
     if csv:
-        require_csv_place(csv)
+        require_csv_place(csv, [*options.results, *(point.run.manifest.data["path"] for point in points)])
 
     try:
         with redirect_stdout(sys.stderr):  # A user's function may print.
-            scores = score_points(find_points(directories), scorer, options)
+            scores = score_points(points, scorer, options)
     except ScorerFailed as error:
         print(f"error: {error}", file=sys.stderr)
         return 1
@@ -112,9 +113,11 @@ def _is_override(word: str) -> bool:
 
 
 def _csv_rows(scores: Scores) -> list[dict[str, Any]]:
-    return [
-        {"metric": line["metric"]} | point.varied | line | scores.versions for point, line in scores.records()
-    ]
+    """A sweep may have a `model` column of its own."""
+    method = {"mean_over": scores.mean_over} | {
+        f"scorer.{name}": text for name, text in scores.versions.items()
+    }
+    return [{"metric": line["metric"]} | point.varied | line | method for point, line in scores.records()]
 
 
 def _as_json(scores: Scores) -> dict[str, Any]:

@@ -3,22 +3,24 @@
 import csv
 import io
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from jobs.evaluation.destination import require_outside_runs
-from jobs.store.locations import Location, resolved
+from jobs.store.locations import Location, is_url, resolved
 from prompt_utils.errors import SettingsError
 
 _NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,14})(\.[0-9]+)?(e-[0-9]+)?")  # A setting's, which survives as one.
 _REINTERPRETED = re.compile(r"\s*[-=+@].*|[\t\r].*|[0-9.][0-9eE\s.,:/%+-]*", re.DOTALL)
 
 
-def require_csv_place(location: Location) -> None:
-    """To be called before the work that fills the table."""
+def require_csv_place(location: Location, inputs: Iterable[str | None]) -> None:
+    """To be called before the work that fills the table from `inputs`."""
     file = resolved(location)
     require_outside_runs(file.parent)
     if file.local_path and file.local_path.is_dir():
         raise SettingsError(f"--csv {file} is a folder. Name a file, such as table.csv.")
+    if str(file) in (each if is_url(each) else str(resolved(each)) for each in filter(None, inputs)):
+        raise SettingsError(f"--csv {file} would replace a file that the scores come from. Name another.")
 
 
 def write_csv(rows: Sequence[Mapping[str, object]], location: Location) -> None:

@@ -37,7 +37,7 @@ class FunctionScorer:
                 result = Result(request.key, metrics=_numbers(self._function(request.row())))
             except RowError as error:
                 result = Result(request.key, error=str(error))
-            except Exception as error:
+            except (Exception, SystemExit) as error:
                 result = Result(request.key, error=f"{type(error).__name__}: {error}")
             yield result
 
@@ -46,9 +46,10 @@ class FunctionScorer:
 
 
 def _numbers(value: Any) -> dict[str, float]:
-    """In a dict, None stands for a number that this sample does not have."""
+    """In a dict, None or NaN stands for a number that this sample does not have."""
     named = value.items() if isinstance(value, Mapping) else [(MAIN, value)]
     given = {str(name): each for name, each in named if each is not None}
-    if not given or not all(hasattr(each, "__float__") and math.isfinite(each) for each in given.values()):
+    are_numbers = all(hasattr(each, "__float__") for each in given.values())
+    if not are_numbers or not any(map(math.isfinite, given.values())):
         raise RowError(f"not a number: the function returned {value!r:.80}")
-    return {name: float(each) for name, each in given.items()}
+    return {name: float(each) for name, each in given.items() if math.isfinite(each)}

@@ -16,6 +16,8 @@ from pipelines.settings import Task
 from prompt_utils.errors import RowError
 from prompt_utils.verdicts import numbers_in, verdict_in
 
+RATINGS = range(11)
+
 
 def object_schema(name: str, value: dict[str, Any]) -> dict[str, Any]:
     """Of a JSON object with this one field."""
@@ -91,6 +93,15 @@ class Judge(_ChatScorer):
         if not (numbers := numbers_in(verdicts[0])):
             raise RowError(f"answer without a number: {replies[0].text!r:.80}")
         return numbers
+
+
+class Rater(Judge):
+    def read(self, request: ScoreRequest, replies: Sequence[Result]) -> dict[str, float]:
+        """A server may ignore the schema that it is sent."""
+        rating = super().read(request, replies).get(MAIN)
+        if rating is None or not RATINGS[0] <= rating <= RATINGS[-1]:
+            raise RowError(f"answer off the scale: {replies[0].text!r:.80}")
+        return {MAIN: rating}
 
 
 def _is_right(question: Question, verdict: dict[str, Any]) -> bool:

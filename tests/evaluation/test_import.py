@@ -57,7 +57,9 @@ def test_each_point_takes_its_own_file_and_keeps_it_from_a_redrawn_sample(swept,
         run_main(score, first.directory, "--from", files[1])
 
     redraw_rows_from_4(first, like=second)
-    assert counts(scored(first.directory, None, "--from", files[0])[0]) == (8, 0, 0, 4)
+    with pytest.warns(match="4 samples were drawn again .* --again"):
+        assert genbatch.open_run(first.directory).score(from_file=files[0])["scored"][0] == 8
+    assert counts(scored(first.directory, None, "--from", files[0], "--again")[0]) == (12, 0, 0, 0)
 
 
 def test_dpgs_tiles_are_samples_and_a_picture_that_it_left_out_is_unscored(drawn, scored, tmp_path):
@@ -70,20 +72,38 @@ def test_dpgs_tiles_are_samples_and_a_picture_that_it_left_out_is_unscored(drawn
 
 
 def test_a_table_as_a_spreadsheet_saves_it_gives_a_score_for_each_column(drawn, tmp_path):
-    text = "Ratings\n\nID;Sample;Sharp;Safe;Note\n007;0;0,5;TRUE;fine\n;;;;\nb;3;N/A;false;\n"
+    text = (
+        "Ratings\n\nID;Sample;Sharp;Safe;Day;Width\n007;0;0,5;TRUE;2024-01-31;3\n;;;;;\n b ;3;N/A;false;;4\n"
+    )
+    text += "d;0;1,125;;;\n"
     (file := tmp_path / "mine.csv").write_text(text, "utf-8-sig")
     with pytest.warns() as warned:
         table = genbatch.open_run(drawn).score(from_file=file)
-    assert "Not imported, since they hold no numbers: 'note'." in [str(each.message) for each in warned]
+    assert any(str(each.message).startswith("Not imported: 'day', 'width'.") for each in warned)
     assert table[["metric", "mean", "scored"]].values.tolist() == [
         ["mine.safe", 0.5, 2],
-        ["mine.sharp", 0.5, 1],
+        ["mine.sharp", 0.8125, 2],
     ]
 
     file.write_text("row,sample,sharp\n1,1,7\n")
     with pytest.warns(match="23 samples have no score: not in the file"):
         genbatch.open_run(drawn).score(from_file=file)
     assert stored(drawn, "mine") == [None] * 5 + [7] + [None] * 18 and not any(stored(drawn, "mine.safe"))
+
+
+def test_a_column_added_to_a_sweeps_own_table_is_its_only_score(swept, scored, tmp_path):
+    table = genbatch.open_sweep(swept).to_pandas().drop(columns="prompt_id")
+    table.assign(mine=table["dit.steps"] / 2).to_csv(file := tmp_path / "rated.csv")
+    lines = scored(swept, None, "--from", file)
+    assert [(line["metric"], line["mean"]) for line in lines] == [("rated", 2), ("rated", 4)] * 2
+
+
+def test_numbers_inside_objects_are_scores(drawn, scored, tmp_path):
+    file = write_rows(
+        tmp_path / "a.jsonl", [{"id": "b", "sample": 0, "of": {"Sharp": 1, "why": "x"}, "z": 2}]
+    )
+    lines = scored(drawn, None, "--from", file)
+    assert {line["metric"]: line["mean"] for line in lines} == {"a.of.sharp": 1, "a.z": 2}
 
 
 @pytest.mark.parametrize(
@@ -96,6 +116,8 @@ def test_a_table_as_a_spreadsheet_saves_it_gives_a_score_for_each_column(drawn, 
         ("a.csv", "id,sample,x\nb,0,1\nb,1,oops\n", "line 3: x is 'oops'"),
         ("a.csv", 'id,sample,x\nb,0,"1,234"\n', "decimal comma or thousands"),
         ("a.csv", "id,sample,x\nb,0,good\n", "no column of scores"),
+        ("a.csv", "row,id,sample,x\n0,b,0,1\n", "row 0 with the id 'b', and drawn has another"),
+        ("a.csv", "id,sample,x,X\nb,0,1,2\n", "two columns named like 'x'"),
         ("a.jsonl", '{"name": "b", "x": 1}\n', "needs an `id` or a `row`"),
         ("a.txt", "x/b.png, 1.0, 1.0, 0.5\n", "cut short"),
         ("a_detail.txt", "x/b.png, (0, 0, 8, 8), Is it red?, yes\n", "without _detail"),

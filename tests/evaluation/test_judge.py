@@ -104,6 +104,13 @@ def test_a_judge_sees_an_edits_input_then_its_output_and_the_benchmarks_prompt(t
     assert "vqa sees only the output. --scorer judge" in capsys.readouterr().out
 
 
+def test_a_rating_off_its_scale_is_no_score_where_the_schema_was_ignored(tmp_path, scored):
+    answers = ['{"score": 7}', '{"score": 85}', '{"score": -1}', '{"rating": 7}']
+    run = make_run(tmp_path / "run", [{"prompt": f"reply:{each}\n"} for each in answers], *DRAW)
+    (line,) = scored(run, "judge", *REPORTER)
+    assert (line["mean"], counts(line)) == (7, (1, 0, 0, 3))
+
+
 def test_each_question_gets_an_answer_and_an_unreadable_one_is_no_zero(tmp_path, scored):
     yes, no = 'reply:{"answer": "Yes."}', 'reply:{"answer": false}'
     chosen = {"question": 'reply:{"answer": 2}', "choices": [1, 2], "answer": 2}

@@ -233,6 +233,42 @@ def test_a_function_may_give_several_numbers_and_leave_some_out(drawn):
         run.score(red, "workers=2")
 
 
+def test_no_number_of_a_function_is_lost_to_their_count_or_to_a_nan_beside_it(answered, capsys):
+    run = genbatch.open_run(answered)
+    assert len(run.score(lambda row: {f"class {number}": number for number in range(40)})) == 40
+    assert run_main(score, answered, "--scorer", f"{__name__}.halves") == 3
+    assert "tries those samples again" not in capsys.readouterr().out
+    assert run.to_pandas().filter(like="halves").count().tolist() == [4, 2]
+
+
+def halves(row):
+    return {"all": 1, "half": 1 if row["row"] % 2 else float("nan")}
+
+
+def test_a_function_that_exits_does_not_end_the_command_as_a_success(answered):
+    with pytest.warns(match="4 samples have no score: SystemExit"):
+        genbatch.open_run(answered).score(lambda row: sys.exit())
+
+
+def test_the_csv_tells_a_swept_model_from_the_scorers(swept, scored, tmp_path):
+    runs = [point.run for point in find_points([swept])[:2]]
+    for run, model in zip(runs, ("flux", "sdxl"), strict=True):
+        run.manifest.arguments.append(f"model={model}")
+        run.directory.put("run.json", run.manifest.encode())
+    options = ["--mean-over", "tag", "--csv", tmp_path / "table.csv"]
+    scored(runs[0].directory, "vqa", runs[1].directory, *JUDGE, *options)
+    with (tmp_path / "table.csv").open() as file:
+        lines = [(line["model"], line["scorer.model"], line["mean_over"]) for line in csv.DictReader(file)]
+    assert lines[:2] == [("flux", "judge", "tag"), ("sdxl", "judge", "tag")]
+
+
+def test_the_csv_replaces_no_file_that_the_scores_came_from(answered, originals, tmp_path):
+    (file := tmp_path / "rated.csv").write_text("row,x\n0,1\n")
+    for kept in (file, originals("answered").with_suffix(".jsonl")):
+        with pytest.raises(SettingsError, match="would replace"):
+            run_main(score, answered, "--from", file, "--csv", kept)
+
+
 def test_workers_score_several_runs_into_one_csv(swept, rough, scored, tmp_path):
     lose_rows_from_4(rough)
     point = swept / "dit.guidance=10,dit.steps=4"

@@ -34,6 +34,7 @@ def import_scorer(points: Sequence[Point], options: ScoreOptions) -> Scorer:
         for number, entries in _by_point(points, files).items()
     }
     name = options.name or first.name
+    unused = f"Not imported: {listed(first.unused)}. They hold no numbers, or are named like a run's columns."
     return Scorer(
         name=name,
         description=first.description,
@@ -42,7 +43,7 @@ def import_scorer(points: Sequence[Point], options: ScoreOptions) -> Scorer:
         asker=lambda run: _asker(numbers[run.directory]),
         columns=(),
         numbers=None,
-        notes=[f"Not imported, since they hold no numbers: {listed(first.unused)}."] * bool(first.unused),
+        notes=[unused] if first.unused else [],
         mean_over=first.mean_over,
         imported={directory: fingerprint_of(sorted(each.items())) for directory, each in numbers.items()},
     )
@@ -92,7 +93,7 @@ def _by_key(run: Run, entries: Sequence[Entry]) -> Numbers:
     rows: dict[str | int, set[int]] = defaultdict(set)
     prompts, good = {}, set()
     for record in run.records(["id", "row", "sample", "error", "source"]):
-        rows[record["id"]].add(record["row"])
+        rows[record["id"].strip()].add(record["row"])
         rows[record["row"]].add(record["row"])
         if record["error"] is None:
             good.add((record["row"], record["sample"]))
@@ -115,6 +116,8 @@ def _by_key(run: Run, entries: Sequence[Entry]) -> Numbers:
             raise SettingsError(
                 f"{what} with the prompt {entry.prompt!r:.80}, and {run.directory.name} has another."
             )
+        if entry.id is not None and key in good and key[0] not in rows.get(entry.id, ()):
+            raise SettingsError(f"{what} with the id {entry.id!r:.80}, and {run.directory.name} has another.")
         if key in numbers:
             raise SettingsError(f"{what} and sample {key[1]} for the second time.")
         if entry.numbers:

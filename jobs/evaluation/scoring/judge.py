@@ -21,12 +21,13 @@ from jobs.reader.settings import DataSettings
 from jobs.store import Run
 from pipelines.contract import Key
 from pipelines.scorers import MAIN, Question, ScoreRequest
-from pipelines.scorers.judge import Judge, Vqa, object_schema
+from pipelines.scorers.judge import RATINGS, Judge, Rater, Vqa, object_schema
 from pipelines.scorers.text import as_answer
 from prompt_utils.errors import RowError, SettingsError
 
 DEFAULT_VQA_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 QUESTION = 'Does this image show "{prompt}"? Answer Yes or No.'
+_MOST_NUMBERS = 32  # A judge may make up new names in every answer.
 
 _REPLY = "A model was asked:\n{prompt}\n\nIt replied:\n{run.text}\n\n"
 # By modality: what the judge is looking at, and what it rates by default.
@@ -41,7 +42,7 @@ _BRIEFS = {
 }
 _RATE = ', from 0 to 10. Answer in JSON, as {{"score": NUMBER}}.'
 _ANSWER = '{question}\nAnswer in JSON, as {{"answer": CHOICE}}. The choices are: {choices}.'
-_RATING_SCHEMA = object_schema(MAIN, {"type": "integer", "enum": list(range(11))})
+_RATING_SCHEMA = object_schema(MAIN, {"type": "integer", "enum": list(RATINGS)})
 
 
 def vqa_scorer(runs: Sequence[Run], options: ScoreOptions) -> Scorer:
@@ -108,9 +109,9 @@ def judge_scorer(runs: Sequence[Run], options: ScoreOptions) -> Scorer:
     )
     if options.questions:
         return replace(scorer, description=f"the share of right answers to the column {options.questions}")
-    return (
-        replace(scorer, description="a rating from 0 to 10") if is_rating else replace(scorer, numbers=None)
-    )
+    if is_rating:
+        return replace(scorer, description="a rating from 0 to 10", load=Rater)
+    return replace(scorer, numbers=None, most_numbers=_MOST_NUMBERS)
 
 
 def _judge_asker(wording: Wording, column: str | None, run: Run) -> Ask:
@@ -141,23 +142,19 @@ def _questions(value: Any, column: str) -> list[Question]:
         value = list_in(value.strip())
         if not isinstance(value, list):
             raise RowError(f"bad question: {column!r} begins as a list, and is not one")
-    questions = []
-    for each in value if isinstance(value, list) else [] if is_blank(value) else [value]:
-        fields = each if isinstance(each, dict) else {"question": each}
-        text, answer, choices = (fields.get(name) for name in ("question", "answer", "choices"))
-        if not isinstance(text, str) or is_blank(text) or not isinstance(choices, list | None):
-            raise RowError(f"bad question: {each!r:.80}")
-        answer = (
-            ("no", "yes")[answer]
-            if isinstance(answer, bool)
-            else "yes"
-            if answer is None
-            else as_text(answer)
-        )
-        question = Question(text, list(map(as_text, choices or ("yes", "no"))), answer)
-        if as_answer(question.answer) not in map(as_answer, question.choices):
-            raise RowError(f"bad question: its answer is not among its choices in {each!r:.80}")
-        questions.append(question)
-    if not questions:
+    if value == [] or is_blank(value):
         raise RowError(f"no question: the row has nothing in {column!r}")
-    return questions
+    return list(map(_question, value if isinstance(value, list) else [value]))
+
+
+def _question(value: Any) -> Question:
+    fields = value if isinstance(value, dict) else {"question": value}
+    text, answer, choices = (fields.get(name) for name in ("question", "answer", "choices"))
+    if not isinstance(text, str) or is_blank(text) or not isinstance(choices, list | None):
+        raise RowError(f"bad question: {value!r:.80}")
+    if isinstance(answer, bool | None):
+        answer = "no" if answer is False else "yes"
+    question = Question(text, list(map(as_text, choices or ("yes", "no"))), as_text(answer))
+    if as_answer(question.answer) not in map(as_answer, question.choices):
+        raise RowError(f"bad question: its answer is not among its choices in {value!r:.80}")
+    return question

@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path, PureWindowsPath
 from typing import Any, NamedTuple
 
+from jobs.evaluation.points import as_text
 from jobs.reader.cells import is_blank
 from jobs.reader.chat_fields import ChatRules
 from jobs.reader.columns import listed, normalise
@@ -29,10 +30,13 @@ _GENEVAL_COLUMNS = {"filename", "tag", "prompt", "correct", "metadata"}
 _GENEVAL_PATH = re.compile(r"(?:.*[/\\])?(\d+)[/\\]samples[/\\](\d+)\.png")
 _WORDS = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
 _NO_SCORE = ("nan", "na", "n/a", "#n/a", "none", "null", "-")
+_NUMBER_LIKE = re.compile(r"[-+]?[\d., ]*\d(e[-+]?\d+)? ?%?")
+_DATE = re.compile(r"\d+\.\d+\.\d+")
 _DECIMAL_COMMA = re.compile(r"-?\d+,\d+")
 _THOUSANDS = re.compile(r"-?[1-9]\d{0,2},\d{3}")
-# They say which sample it is or how it was made, as in a table that began as `to_pandas()`.
-_NOT_SCORES = {*SCHEMA.names, "point", "", "unnamed:_0"}
+_KEYS = ("id", "row", "sample", "point")
+# A table that began as `to_pandas()` also says how each sample was made, after an index with no name.
+_SETTING = re.compile(r"(ar|dit|data|job)\..+|samples|0|unnamed:_0|")
 
 
 class Entry(NamedTuple):
@@ -44,6 +48,7 @@ class Entry(NamedTuple):
     numbers: dict[str, float]
     point: Sequence[str] = ()  # Names among which its point's may be: its picture's folders, or its label.
     prompt: str | None = None  # Which its input row must have.
+    id: str | None = None  # The same, where `key` is a row's number.
 
 
 @dataclass(frozen=True)
@@ -52,7 +57,7 @@ class ResultFile:
     description: str
     entries: list[Entry]
     mean_over: str | None = None  # As the benchmark's own summary does.
-    unused: Sequence[str] = ()  # Columns of text.
+    unused: Sequence[str] = ()  # Columns that are taken for no scores.
 
 
 def read_result_file(path: str, data: DataSettings) -> ResultFile:
@@ -67,7 +72,7 @@ def read_result_file(path: str, data: DataSettings) -> ResultFile:
     for row in input.read(range(input.layout.rows)):
         if row.error:
             raise SettingsError(f"--from {row.place} cannot be read: {row.error}")
-        rows.append((row.place, {normalise(name): value for name, value in json.loads(row.source).items()}))
+        rows.append((row.place, _cells(json.loads(row.source), row.place)))
     if rows[0][1].keys() >= _GENEVAL_COLUMNS:
         entries = [_geneval_entry(*row) for row in rows]
         return ResultFile("geneval", "the share of images that GenEval finds correct", entries, "tag")
@@ -83,6 +88,16 @@ def _open_table(data: DataSettings) -> Input:
         with suppress(SettingsError):
             return Indexer(replace(data, prompt_column="row"), None, preset, ChatRules()).input()
         raise SettingsError(f"--from needs a table with an `id` or a `row` column. {error}") from None
+
+
+def _cells(source: Mapping[str, Any], place: str, prefix: str = "") -> dict[str, Any]:
+    """By their names as we spell them. An object's fields are columns with dotted names."""
+    cells: dict[str, Any] = {}
+    for given, value in source.items():
+        if (name := prefix + normalise(given)) in cells:
+            raise SettingsError(f"--from {place} has two columns named like {name!r}. Rename one.")
+        cells |= _cells(value, place, f"{name}.") if isinstance(value, dict) else {name: value}
+    return cells
 
 
 def _dpg_entries(file: Path) -> Iterator[Entry]:
@@ -120,54 +135,61 @@ def _table(file: Path, rows: list[tuple[str, dict[str, Any]]]) -> ResultFile:
         raise SettingsError(
             f"--from {file} needs an `id` or a `row` column. Its columns are: {listed(columns)}."
         )
-    candidates = [name for name in columns if name not in _NOT_SCORES]
-    scores = [name for name in candidates if _holds_numbers([fields.get(name) for _, fields in rows])]
+    cells = {name: [fields.get(name) for _, fields in rows] for name in columns if name not in _KEYS}
+    scores = [name for name in cells if not _is_a_runs_column(name) and _holds_numbers(cells[name])]
     if not scores:
         raise SettingsError(f"--from {file} has no column of scores. Its columns are: {listed(columns)}.")
     names = {scores[0]: MAIN} if len(scores) == 1 else {name: name for name in scores}
-    entries = []
-    for place, fields in rows:
-        numbers = {name: _number(fields.get(column), place, column) for column, name in names.items()}
-        entries.append(
-            Entry(
-                place,
-                _whole(fields, "row", place) if "row" in columns else str(fields.get("id")),
-                _whole(fields, "sample", place) if "sample" in columns else None,
-                {name: number for name, number in numbers.items() if number is not None},
-                [str(fields["point"])] if "point" in fields else (),
-            )
-        )
+    with_commas = {name for name in scores if any(map(_shows_decimal_comma, cells[name]))}
+
+    def entry(place: str, fields: Mapping[str, Any]) -> Entry:
+        numbers = {
+            name: number
+            for column, name in names.items()
+            if (number := _number(fields.get(column), place, column, column in with_commas)) is not None
+        }
+        id = None if is_blank(fields.get("id")) else as_text(fields["id"]).strip()
+        key = _whole(fields, "row", place) if "row" in columns else id or ""
+        sample = _whole(fields, "sample", place) if "sample" in columns else None
+        return Entry(place, key, sample, numbers, [str(fields["point"])] if "point" in fields else (), id=id)
+
     description = f"the column {scores[0]} of an imported table" if len(scores) == 1 else "an imported table"
-    return ResultFile(
-        file.stem, description, entries, unused=[name for name in candidates if name not in scores]
-    )
+    unused = [name for name in cells if name not in scores]
+    return ResultFile(file.stem, description, [entry(*row) for row in rows], unused=unused)
+
+
+def _is_a_runs_column(name: str) -> bool:
+    return name in SCHEMA.names or bool(_SETTING.fullmatch(name))
 
 
 def _holds_numbers(values: Sequence[Any]) -> bool:
     """Whether at least half do. A stray word among them is then an error, and drops no column."""
     given = (str(value).strip().lower() for value in values if not is_blank(value))
     votes = Counter(
-        bool(re.fullmatch(r"[-+.,\de% ]*\d%?", text)) or text in _WORDS
+        text in _WORDS or bool(_NUMBER_LIKE.fullmatch(text) and not _DATE.fullmatch(text))
         for text in given
         if text not in _NO_SCORE
     )
     return votes[True] >= max(1, votes[False])
 
 
-def _number(value: Any, place: str, column: str) -> float | None:
+def _shows_decimal_comma(value: Any) -> bool:
+    text = str(value).strip()
+    return bool(_DECIMAL_COMMA.fullmatch(text) and not _THOUSANDS.fullmatch(text))
+
+
+def _number(value: Any, place: str, column: str, has_decimal_commas: bool = False) -> float | None:
     text = str(value).strip().lower()
     if is_blank(value) or text in _NO_SCORE:
         return None
-    if _THOUSANDS.fullmatch(text):
+    if has_decimal_commas:
+        text = text.replace(",", ".")
+    elif _THOUSANDS.fullmatch(text):
         raise SettingsError(
             f"--from {place}: {value} may have a decimal comma or thousands. Write it with a point."
         )
     try:
-        number = (
-            _WORDS[text]
-            if text in _WORDS
-            else float(text.replace(",", ".") if _DECIMAL_COMMA.fullmatch(text) else text)
-        )
+        number = float(_WORDS.get(text, text))
     except ValueError:
         number = math.nan
     if not math.isfinite(number):

@@ -50,6 +50,7 @@ class Scorer:
     engine: str = "modelless"  # Without a model: the dotted name of the code that scores.
     # What each number means, where the description does not say. None if only the scores can name them.
     numbers: Mapping[str, str] | None = field(default_factory=lambda: {MAIN: ""})
+    most_numbers: int | None = None  # Of those that the scores name, only the commonest are shown.
     lower_is_better: bool = False
     files: dict[str, str] = field(default_factory=dict)
     reference: str | None = None

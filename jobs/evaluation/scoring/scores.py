@@ -19,7 +19,7 @@ from jobs.evaluation.scoring.pictures import clip_scorer, features_scorer, simil
 from jobs.evaluation.scoring.samples import RunSamples
 from jobs.evaluation.scoring.scorer import Metric, ScoreOptions, Scorer
 from jobs.evaluation.scoring.settings import CHATTING, ENCODING, LAUNCHING, WORDING, require_only
-from jobs.evaluation.scoring.stored import Label, Marks, ScoreRun, read_marks
+from jobs.evaluation.scoring.stored import NONE_GIVEN, Label, Marks, ScoreRun, read_marks
 from jobs.evaluation.scoring.summary import Line, compare, group_rows, tally_run
 from jobs.evaluation.scoring.text import text_scorer
 from jobs.reader.settings import READING
@@ -56,6 +56,7 @@ class Table:
     lines: Sequence[Line] | Sequence[Distance] = ()
     errors: Counter[str] = field(default_factory=Counter)  # The scorer's, by cause.
     first_error: str | None = None
+    is_tried_again: bool = False  # Whether the same command would ask the scorer about any of them.
 
     @property
     def left_out(self) -> int:
@@ -64,6 +65,7 @@ class Table:
     def note_error(self, error: str, where: str) -> None:
         self.errors[cause_of(error)] += 1
         self.first_error = self.first_error or f"{error} ({where})"
+        self.is_tried_again |= not error.endswith(NONE_GIVEN)
 
 
 @dataclass(frozen=True)
@@ -99,11 +101,14 @@ def score_points(points: Sequence[Point], name: str | ScoreFunction | None, opti
         label = _label(pinned)
         plans = _fill(runs, pinned, label, launcher)
 
-    mean_over = options.mean_over or scorer.mean_over
+    mean_over = label.metric.mean_over
     by = list(dict.fromkeys(filter(None, [mean_over, *options.by])))
     matching = match_rows(runs)
-    tables = [_table(points, metric, by, mean_over, matching) for metric in label.metrics(runs)]
+    tables = [_table(points, metric, by, matching) for metric in label.metrics(runs)]
     notes = [*scorer.notes, matching.note, *_warnings(plans)]
+    if scorer.imported and (redrawn := sum(map(_count_redrawn, plans))):
+        advice = "Add --again if the file judged the new ones."
+        notes.append(f"{redrawn:,} samples were drawn again after their import. {advice}")
     return Scores(label.metric.name, pinned.versions, tables, mean_over, list(filter(None, notes)))
 
 
@@ -142,17 +147,16 @@ def _label(pinned: PinnedScorer) -> Label:
     scorer, options, versions = pinned.scorer, pinned.options, dict(pinned.versions)
     description = scorer.description
     if model := versions.pop("model", None):
-        revision = versions.pop("revision", model)
-        description += f", from {model}" + f" at {revision[:12] if revision.isalnum() else revision}" * (
-            revision != model
-        )
+        description += f", from {model}"
+        if (revision := versions.pop("revision", model)) != model:
+            description += f" at {revision[:12] if revision.isalnum() else revision}"
         description += "".join(f" on {library} {release}" for library, release in versions.items())
     lower_is_better = scorer.lower_is_better or options.lower_is_better
     name, mean_over = options.name or scorer.name, options.mean_over or scorer.mean_over
     metric = Metric(
         name, description, pinned.identity, lower_is_better, scorer.files, scorer.reference, mean_over
     )
-    return Label(metric, scorer.numbers, scorer.is_reusable)
+    return Label(metric, scorer.numbers, scorer.most_numbers, scorer.is_reusable)
 
 
 def _open(runs: Iterable[Run], pinned: PinnedScorer) -> Iterator[ScoringPlan]:
@@ -182,9 +186,7 @@ def _fill(runs: Sequence[Run], pinned: PinnedScorer, label: Label, launcher: Lau
     return plans
 
 
-def _table(
-    points: Sequence[Point], metric: Metric, by: Sequence[str], mean_over: str | None, matching: Matching
-) -> Table:
+def _table(points: Sequence[Point], metric: Metric, by: Sequence[str], matching: Matching) -> Table:
     table = Table(metric)
 
     def pages(point: Point) -> Iterator[Marks]:
@@ -195,7 +197,7 @@ def _table(
             yield marks
 
     tallies = [tally_run(point.run, pages(point), group_rows(point.run, by)) for point in points]
-    lower = metric.lower_is_better
+    lower, mean_over = metric.lower_is_better, metric.mean_over
     table.lines = list(
         compare(points, tallies, lower_is_better=lower, mean_over=mean_over, matching=matching)
     )
@@ -227,3 +229,8 @@ def _distances(points: Sequence[Point], pinned: PinnedScorer, launcher: Launcher
 def _warnings(plans: Sequence[ScoringPlan]) -> list[str]:
     causes = sum((progress_of(plan.run, audit=False).warnings for plan in plans), Counter[str]())
     return [f"warning: {count:,} x {cause}" for cause, count in causes.most_common(8)]
+
+
+def _count_redrawn(plan: ScoringPlan) -> int:
+    scores = ScoreRun(plan.run, plan.input)
+    return sum(len(scores.records(each, ())) - len(scores.valid_records(each, ())) for each in plan.run.grid)

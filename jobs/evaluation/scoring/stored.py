@@ -8,7 +8,7 @@ import json
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, fields, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -27,7 +27,7 @@ from jobs.store.version1 import score_page
 from pipelines.contract import Key
 from pipelines.scorers import MAIN
 
-MOST_NUMBERS = 32  # A judge may make up new names in every answer.
+NONE_GIVEN = "the scorer gave this sample none"  # It gave other numbers, so it is not asked again.
 
 
 class Mark(NamedTuple):
@@ -43,7 +43,9 @@ class Label:
     """A name for a run of scores."""
 
     metric: Metric
-    numbers: Mapping[str, str] | None  # As `Scorer.numbers`.
+    # As a `Scorer`'s. The defaults are those of format version 1.
+    numbers: Mapping[str, str] | None = field(default_factory=lambda: {MAIN: ""})
+    most_numbers: int | None = None
     is_reusable: bool = True
 
     @staticmethod
@@ -54,20 +56,20 @@ class Label:
     def find(cls, run: Run, key: str) -> "Label | None":
         if not (data := run.scores.get(key)):
             return None
-        fields = json.loads(data)
-        numbers, is_reusable = fields.pop("numbers", {MAIN: ""}), fields.pop("is_reusable", True)
-        return cls(Metric(**fields), numbers, is_reusable)
+        stored = json.loads(data)
+        own = {each.name: stored.pop(each.name) for each in fields(cls) if each.name in stored}
+        return cls(Metric(**stored), **own)
 
     def save(self, run: Run) -> None:
-        fields = asdict(self.metric) | {"numbers": self.numbers, "is_reusable": self.is_reusable}
-        run.scores.put(self.key(self.metric.name), json.dumps(fields).encode())
+        own = asdict(self)
+        run.scores.put(self.key(self.metric.name), json.dumps(own.pop("metric") | own).encode())
 
     def metrics(self, runs: Sequence[Run]) -> list[Metric]:
         """One for each of its numbers in these runs."""
         whole, numbers = self.metric, self.numbers
         if numbers is None:
             names = sum((_count_names(run, whole.identity) for run in runs), Counter[str]())
-            numbers = dict.fromkeys(sorted(dict(names.most_common(MOST_NUMBERS))) or [MAIN], "")
+            numbers = dict.fromkeys(sorted(dict(names.most_common(self.most_numbers))) or [MAIN], "")
         return [
             replace(
                 whole,
@@ -145,10 +147,10 @@ class ScoreRun:
 
 
 def _marks(records: pa.RecordBatch, number: str) -> Iterator[tuple[Key, Mark]]:
-    marks = [Mark(None, f"no {number}: the scorer gave this sample none")] * len(records)
+    marks = [Mark(None, f"no {number}: {NONE_GIVEN}")] * len(records)
     numbers = records["metrics"].flatten()
     owners = records["metrics"].value_parent_indices().to_pylist()
-    for owner, name, value in zip(owners, *(field.to_pylist() for field in numbers.flatten()), strict=True):
+    for owner, name, value in zip(owners, *(each.to_pylist() for each in numbers.flatten()), strict=True):
         if name == number:
             marks[owner] = Mark(value, None)
     if records["error"].null_count < len(records):

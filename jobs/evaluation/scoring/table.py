@@ -42,6 +42,7 @@ def _describe_table(table: Table, mean_over: str | None) -> Iterator[str]:
         yield f"  unscored: {count:,} x {_printable(cause)}"
     if table.first_error:
         yield f"The first error: {_printable(table.first_error)}"
+    if table.is_tried_again:
         yield "The same command tries those samples again."
 
 
