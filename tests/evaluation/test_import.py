@@ -98,6 +98,13 @@ def test_a_column_added_to_a_sweeps_own_table_is_its_only_score(swept, scored, t
     assert [(line["metric"], line["mean"]) for line in lines] == [("rated", 2), ("rated", 4)] * 2
 
 
+def test_files_of_one_name_are_not_compared_if_they_hold_different_scores(swept, scored, tmp_path):
+    for point, column in zip(find_points([swept]), ("sharp", "blurred"), strict=False):
+        row = {"point": point.label, "row": 0, "sample": 0, column: 1}
+        lines = scored(swept, None, "--from", write_rows(tmp_path / "results.jsonl", [row]))
+    assert [line["mean"] for line in lines] == [None, 1, None, None]
+
+
 def test_numbers_inside_objects_are_scores(drawn, scored, tmp_path):
     file = write_rows(
         tmp_path / "a.jsonl", [{"id": "b", "sample": 0, "of": {"Sharp": 1, "why": "x"}, "z": 2}]

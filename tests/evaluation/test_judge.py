@@ -143,6 +143,11 @@ def test_a_prompt_that_an_earlier_run_rewrote_is_judged_as_it_began(originals):
     run.manifest.data.update(path=str(originals("answered")), prompt_column="run.text")
     assert prompts.own_prompt_column(run, ["prompt", "answer"]) == "prompt"
 
+    run.manifest.data["path"] += "-moved"
+    with pytest.raises(SettingsError, match=r"--prompt prompt .* --prompt run\.prompt"):
+        prompts.own_prompt_column(run, ["prompt", "answer"])
+    assert prompts.own_prompt_column(run, ["prompt", "run"]) is None
+
 
 def test_points_drawn_from_different_columns_ask_which_is_the_prompt(drawn, tmp_path):
     other = Run.open(shutil.copytree(drawn, tmp_path / "other"))

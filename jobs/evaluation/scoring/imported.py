@@ -38,7 +38,7 @@ def import_scorer(points: Sequence[Point], options: ScoreOptions) -> Scorer:
     return Scorer(
         name=name,
         description=first.description,
-        settings={"name": "imported", "as": name},
+        settings={"name": "imported", "as": name, "holds": first.description},
         load=partial(FunctionScorer, dict),
         asker=lambda run: _asker(numbers[run.directory]),
         columns=(),

@@ -78,10 +78,10 @@ class Filler:
             (text, name if name in (None, "prompt") else _spelling(str(name), columns))
             for text, name in parse_template(wording.template)
         ]
-        self._column = (
-            _spelling(wording.column, columns) if wording.column else own_prompt_column(run, columns)
-        )
         self._needs_prompt = "prompt" in wording.names
+        self._column = wording.column and _spelling(wording.column, columns)
+        if self._needs_prompt and not self._column:
+            self._column = own_prompt_column(run, columns)
 
     def fill(self, record: Record, extras: Mapping[str, Any] | None = None) -> str:
         fields = json.loads(record["source"]) | {"run": {name: record[name] for name in _WRITTEN}}
@@ -100,12 +100,23 @@ def own_prompt_column(run: Run, columns: Sequence[str]) -> str | None:
     if own := _likeliest_prompt(used):
         return own
     earlier = Run.find_as_input(data["path"])
-    if earlier and any(name.startswith("run.") for name in [*used, chosen or ""]):
-        # A caption is no rewrite of the question that asked for it.
-        return None if takes_images(earlier) else _likeliest_prompt(columns)
+    replies = {name for name in [*used, chosen or ""] if name.startswith("run.")}
+    if replies and (earlier or {"run", *replies}.isdisjoint(columns)):
+        return _rewritten_column(run, earlier, columns)
     if template:
         return _likeliest_prompt(columns, PROMPT_NAMES[:1]) or (used[0] if len(used) == 1 else None)
     return own_prompt_column(earlier, columns) if earlier and chosen in (None, "prompt") else None
+
+
+def _rewritten_column(run: Run, earlier: Run | None, columns: Sequence[str]) -> str | None:
+    """A caption is no rewrite of the question that asked for it, and only the earlier run shows which."""
+    column = _likeliest_prompt(columns)
+    if column and earlier is None:
+        raise SettingsError(
+            f"{run.directory.name} took its prompts from the run {run.manifest.data['path']}, which is gone. "
+            f"Add --prompt {column} if that run rewrote them, or --prompt run.prompt if they are captions."
+        )
+    return None if earlier and takes_images(earlier) else column
 
 
 def _likeliest_prompt(names: Sequence[str], patterns: Sequence[str] = PROMPT_NAMES) -> str | None:
