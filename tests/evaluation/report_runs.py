@@ -50,6 +50,16 @@ def two_runs(root):
     return runs
 
 
+def trial(root):
+    """A short trial is left in the sweep. It has none of the discs."""
+    make_run(root / "trial", SHAPES, "-m", *DRAW, "dit.guidance=4", "data.limit=2")
+    run = make_run(root / "trial", SHAPES, "-m", *DRAW, "dit.guidance=1,2")
+    points = genbatch.open_sweep(run)
+    points.score(quality)
+    points.score(lambda row: {}["a missing key"], name="broken")
+    return [run]
+
+
 def prompt_sweep(root):
     start = "a detailed studio photograph of three very large and shiny"
     prompts = f"prompt='{start} red stars at night','{start} green stars at night'"

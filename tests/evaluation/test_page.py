@@ -3,7 +3,7 @@
 import functools
 import math
 import shutil
-from urllib.parse import urlencode
+from urllib.parse import parse_qsl, urlencode
 
 import pytest
 from PIL import Image, ImageColor
@@ -13,7 +13,7 @@ from tests.evaluation import report_runs as runs
 from tests.evaluation.report_runs import HOSTILE
 from tests.evaluation.support import page_data, run_main
 
-pytestmark = [pytest.mark.browser, pytest.mark.filterwarnings("ignore:The inputs differ")]
+pytestmark = [pytest.mark.browser, pytest.mark.filterwarnings("ignore:The inputs differ|.* have no score")]
 QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
 WIDE = {"viewport": {"width": 1280, "height": 720}}
 PHONE = {"viewport": {"width": 390, "height": 760}, "is_mobile": True, "has_touch": True}
@@ -23,6 +23,9 @@ IS_SEEN = """node => {
     const spots = [[left + 4, top + 4], [right - 4, top + 4], [(left + right) / 2, (top + bottom) / 2]];
     return spots.every(spot => node.contains(document.elementFromPoint(...spot)));
 }"""
+# What a change of size has made stale is drawn again in the next frame.
+NEXT_FRAME = "new Promise(done => requestAnimationFrame(() => requestAnimationFrame(done)))"
+PATIENCE = 300_000  # Milliseconds. Only a test that fails waits so long.
 
 
 @pytest.fixture(scope="module")
@@ -51,13 +54,15 @@ def visit(browser, built):
     """Opens a recipe's report, and fails on any error or any request that leaves its folder."""
     pages, problems = [], []
 
-    def open_report(recipe, screen=WIDE, **address):
+    def open_report(recipe, screen=WIDE, **view):
         folder, page = built(recipe), browser.new_page(**screen)
         pages.append(page)
+        page.set_default_timeout(PATIENCE)
         page.on("pageerror", problems.append)
         page.on("console", lambda message: message.type == "error" and problems.append(message.text))
         page.on("request", lambda asked: asked.url.startswith(folder.as_uri()) or problems.append(asked.url))
-        page.goto(f"{(folder / 'index.html').as_uri()}#{urlencode(address)}")
+        page.goto(f"{(folder / 'index.html').as_uri()}#{urlencode(view)}")
+        page.evaluate(NEXT_FRAME)
         return page
 
     yield open_report
@@ -80,11 +85,29 @@ def found(page, words):
 
 
 def boxes(page, selector):
+    page.locator(selector).evaluate_all("all => Promise.all(all.map(node => node.decode?.()))")
     return [each.bounding_box() for each in page.locator(selector).all()]
 
 
 def is_seen(page, selector):
     return page.locator(selector).first.evaluate(IS_SEEN)
+
+
+def tap(page, selector, *, until):
+    """The browser makes a click of a tap only after it has answered the touch."""
+    page.tap(selector)
+    page.wait_for_selector(until, state="attached")
+
+
+def swipe(page, start, end):
+    """A real touch would turn into a long press on a busy machine."""
+    for kind, field, x in [("touchstart", "touches", start), ("touchend", "changedTouches", end)]:
+        page.dispatch_event("#stage", kind, {field: [{"identifier": 0, "clientX": x, "clientY": 250}]})
+
+
+def address(page):
+    """`page.url` hears of a change later than the page makes it."""
+    return page.evaluate("location.hash")
 
 
 def back(page):
@@ -129,7 +152,7 @@ def test_the_best_point_is_said_in_words_over_a_sorted_table_of_paired_gaps(visi
     printed = capsys.readouterr().out
     assert verdict in printed and "-2.500 [-2.947, -2.053]" in printed
 
-    page.get_by_label("tag").select_option(label="discs")
+    page.get_by_label("tag").select_option(label="tag: discs")
     assert page.text_content("#verdict").startswith("Where tag is discs: dit.guidance=2 is best on 4 shared")
 
 
@@ -176,6 +199,33 @@ def test_runs_whose_files_differ_by_a_line_and_a_column_are_lined_up(visit):
     assert len(prompts(page)) == 8
 
 
+def test_an_address_names_the_runs_own_row_so_other_runs_cannot_shift_it(visit):
+    page = visit(runs.two_runs)
+    page.click("#tile-0-1-0")
+    view = dict(parse_qsl(address(page)[1:]))
+    assert view["row"] == "1" and "row 1" in page.text_content("#details")
+    assert visit(runs.two_runs, **view | {"row": 0}).text_content("#viewed .prompt") == "a new line"
+
+
+def test_a_short_trial_is_marked_and_kept_off_the_curve_and_no_filter_hides_it(visit):
+    page = visit(runs.trial)
+    assert "dit.guidance=4 has scores for only 2 of 8 prompts" in page.text_content("#verdict")
+    assert len(page.get_attribute("#chart polyline", "points").split()) == 2
+    assert texts(page, "#chart .partial") == ["dit.guidance=4: 80.300 on 2 prompts"]
+    assert texts(page, "#legend span") == ["on fewer samples"]
+    assert texts(page, "#grid .standing")[2] == "quality 80.300 on 2 prompts"
+    page.get_by_label("tag").select_option(label="tag: discs")
+    assert table(page)[2][:3] == ["4", "–", "not ranked"]
+
+
+def test_a_score_that_no_sample_has_is_not_charted_or_opened_first(visit):
+    page = visit(runs.trial)
+    assert page.locator("#metric :checked").text_content() == "quality"
+    page.select_option("#metric", label="broken")
+    assert page.text_content("#verdict") == "No sample has a score for broken."
+    assert texts(page, "#chart text") == ["Nothing to chart"]
+
+
 def test_the_view_outlives_a_reload_and_goes_with_the_address(visit):
     def seen(page):
         chosen = page.locator("select, #search").evaluate_all("all => all.map(control => control.value)")
@@ -183,7 +233,7 @@ def test_the_view_outlives_a_reload_and_goes_with_the_address(visit):
 
     page = visit(runs.long)
     page.fill("#search", "question number")
-    page.get_by_label("half", exact=True).select_option(label="odd")
+    page.get_by_label("half", exact=True).select_option(label="half: odd")
     page.select_option("#order", "highest")
     page.select_option("#axis", label="half")
     page.click("#next")
@@ -192,16 +242,13 @@ def test_the_view_outlives_a_reload_and_goes_with_the_address(visit):
     assert before[2] == "101–200 of 225 prompts" and before[1][3] in before[3]
     page.reload()
     assert seen(page) == before and page.is_visible("#viewer")
-    other = visit(runs.long)
-    other.goto(page.url)
-    other.wait_for_selector("#viewer")
-    assert seen(other) == before
+    assert seen(visit(runs.long, **dict(parse_qsl(address(page)[1:])))) == before
 
 
 def test_back_undoes_one_step_and_the_controls_show_what_is_applied(visit):
     page = visit(runs.sweep)
     page.select_option("#metric", label="passes")
-    page.get_by_label("tag").select_option(label="stars")
+    page.get_by_label("tag").select_option(label="tag: stars")
     page.locator("#search").press_sequentially("red")
     page.locator(".tile").first.click()
     page.keyboard.press("ArrowRight")
@@ -211,7 +258,7 @@ def test_back_undoes_one_step_and_the_controls_show_what_is_applied(visit):
     assert page.input_value("#search") == "" and len(prompts(page)) == 4
     page.goto("about:blank")
     page.go_back()
-    assert page.get_by_label("tag").locator(":checked").text_content() == "stars" and len(prompts(page)) == 4
+    assert texts(page, "#filters :checked") == ["tag: stars"] and len(prompts(page)) == 4
     back(page)
     assert page.get_by_label("tag").input_value() == "" and len(prompts(page)) == 8
     assert page.locator("#metric :checked").text_content() == "passes"
@@ -229,7 +276,7 @@ def test_users_text_stays_text_on_the_page_and_in_the_address(visit):
     page.locator(".tile").last.click()
     page.reload()
     assert page.input_value("#search") == HOSTILE == page.text_content("#viewed .prompt")
-    assert len(prompts(page)) == 3 and page.title() == "failures · genbatch" and "<" not in page.url
+    assert len(prompts(page)) == 3 and page.title() == "failures · genbatch" and "<" not in address(page)
 
 
 def test_failed_and_missing_samples_say_why_and_what_to_do(visit):
@@ -250,6 +297,7 @@ def test_a_thumbnail_opens_at_full_size_with_the_command_that_redoes_it(visit):
     page.locator(".tile").first.click()
     assert page.locator("#stage img").evaluate(width) == 512
     assert page.text_content("#command").endswith(f"dit.size=512x400 prompt=fine seed={2**60 + 1}")
+    assert f"seed={2**60 + 1}" in texts(page, "#details details pre")[1].splitlines()
 
 
 def test_each_point_shows_its_own_input_and_marks_one_that_has_changed_or_gone(visit, built):
@@ -291,6 +339,11 @@ def test_checkpoints_make_a_curve_by_step_and_can_be_charted_against_cost(visit,
     origin = float(page.get_attribute("#chart .rule", "x1"))
     across = [x - origin for x, _ in dots(page)]
     assert [x / across[-1] for x in across] == pytest.approx([cost / costs[-1] for cost in costs], abs=0.001)
+
+    # The three best points lie almost on one spot, which has room for two names.
+    page.evaluate("report.points.forEach((point, n) => (point.seconds = [10, 1, 5, 9.9, 10.1][n]))")
+    page.evaluate("renderChart()")
+    assert {"base", "final"} <= set(texts(page, "#chart .name"))
 
 
 def test_an_edit_stands_beside_its_input_and_mask_at_one_size(visit):
@@ -338,7 +391,7 @@ def test_turns_tool_calls_and_references_are_shown_and_searched(visit):
 def test_nothing_is_wider_than_a_phone(visit, recipe):
     page = visit(recipe, PHONE)
     assert page.evaluate("document.documentElement.scrollWidth") == 390
-    page.locator(".tile").last.tap()
+    tap(page, ".tile >> nth=-1", until="#viewer[open]")
     assert page.locator("#panes").evaluate("panes => panes.scrollWidth") == 390
 
 
@@ -347,23 +400,17 @@ def test_a_phone_keeps_the_prompt_in_view_and_steps_by_touch(visit):
     tile = page.locator("#tile-2-2-0")
     tile.evaluate("tile => scrollBy(0, tile.getBoundingClientRect().top - 100)")
     assert is_seen(page, "#grid tr:nth-child(3) .prompt")
-    tile.tap()
+    tap(page, "#tile-2-2-0", until="#viewer[open]")
     assert page.locator("#viewer").bounding_box() == {"x": 0, "y": 0, **PHONE["viewport"]}
     assert all(min(box["width"], box["height"]) >= 44 for box in boxes(page, "#steps button, #close"))
-    page.tap("#next-point")
-    page.tap("#next-sample")
+    tap(page, "#next-point", until="#viewed .point[title='dit.guidance=4']")
+    tap(page, "#next-sample", until="#viewed :text('sample 1')")
     page.locator("#command").scroll_into_view_if_needed()
     assert is_seen(page, "#viewed .prompt") and "dit.guidance 4sample 1" in page.text_content("#viewed")
-    page.tap("#close")
-    assert is_seen(page, "#tile-2-3-1")
-
-    page.tap("#tile-2-3-1")
-    touch = page.context.new_cdp_session(page)
-    for kind, spots in [("touchStart", [100]), ("touchMove", [200]), ("touchMove", [300]), ("touchEnd", [])]:
-        touch.send(
-            "Input.dispatchTouchEvent", {"type": kind, "touchPoints": [{"x": x, "y": 250} for x in spots]}
-        )
-    page.wait_for_selector("#viewed .point[title='dit.guidance=3']")
+    swipe(page, 100, 300)
+    assert "dit.guidance 3sample 1" in page.text_content("#viewed")
+    tap(page, "#close", until="#viewer:not([open])")
+    assert is_seen(page, "#tile-2-2-1")
 
 
 def test_disagreement_is_by_spread_when_one_point_fails_everywhere(visit):
@@ -387,6 +434,13 @@ def test_numbers_are_legible_and_long_labels_are_distinct(visit):
     ]
     labels = [row[0] for row in table(visit(runs.prompt_sweep))]
     assert labels == ["…green…", "…red…"]
+    assert texts(visit(runs.long), "#grid tbody th .quiet")[1] == "id 1 · tag 1 · half odd"
+
+
+def test_a_badge_is_never_broken_across_lines(visit):
+    page = visit(runs.checkpoints)
+    page.locator("#grid .standing").evaluate_all("all => all.forEach(node => (node.style.width = '1px'))")
+    assert page.locator("#grid .badge").first.evaluate("badge => badge.getClientRects().length") == 1
 
 
 def test_the_focus_never_hides_under_a_bar(visit):
@@ -418,9 +472,9 @@ def test_escape_leaves_the_reader_at_the_last_sample_seen(visit):
     page.keyboard.press("Escape")
     assert page.text_content("#count") == "101–200 of 450 prompts" and not page.is_visible("#viewer")
     assert page.get_attribute(".tile:focus", "id") == "tile-123-0-0" and is_seen(page, ".tile:focus")
-    page = visit(runs.long, page=3, row=260, sample=0)
+    page = visit(runs.long, page=2, row=260, sample=0)  # As if the row had been there in an earlier report.
     page.keyboard.press("Escape")
-    assert page.url.endswith("#page=3") and is_seen(page, "#tile-260-0-0:focus")
+    assert address(page) == "#page=3" and is_seen(page, "#tile-260-0-0:focus")
 
 
 def test_search_takes_all_words_in_any_order_and_no_hidden_seed(visit):

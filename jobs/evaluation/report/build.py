@@ -10,7 +10,7 @@ from typing import Any
 from jobs.evaluation.destination import in_place, replace_file, require_outside_runs, require_unused
 from jobs.evaluation.inputs import draws
 from jobs.evaluation.matching import match_rows
-from jobs.evaluation.points import Point, typed_settings
+from jobs.evaluation.points import Point, as_text, typed_settings
 from jobs.evaluation.report.cost import seconds_per_sample
 from jobs.evaluation.report.document import encode_page
 from jobs.evaluation.report.grid import Grid
@@ -92,7 +92,9 @@ def _describe(point: Point, progress: Progress, shared: Shared) -> dict[str, Any
         "samples": run.manifest.samples,
         **{name: getattr(progress, name) for name in ("wanted", "done", "failed", "missing")},
         "seconds": None if run.directory in shared.untimed else seconds_per_sample(run, progress),
-        "settings": run.manifest.settings,
+        "modality": run.manifest.settings["modality"],
+        # As text, since JavaScript would round a large seed.
+        "settings": [f"{key}={as_text(value)}" for key, value in run.manifest.settings.items()],
         "command": run.manifest.command,
     }
 

@@ -1,5 +1,6 @@
 """Each metric's tables and verdicts, as `jobs.score` works them out."""
 
+from array import array
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import cache
@@ -23,7 +24,7 @@ def describe_metrics(
     points: Sequence[Point], metrics: Sequence[Metric], columns: Sequence[str], matching: Matching
 ) -> Iterator[dict[str, Any]]:
     """There is a table of all rows, and one for each value of each of these input columns."""
-    groups_of = cache(lambda by: [group_rows(point.run, by) for point in points])
+    groups_of = cache(lambda by: _groups(points, by))
     numbers = {point.label: number for number, point in enumerate(points)}
     for metric, name in zip(metrics, _distinct_names(metrics), strict=True):
         lower, mean_over = metric.lower_is_better, metric.mean_over
@@ -44,6 +45,13 @@ def describe_metrics(
                 if group is None or group[0] in columns
             ],
         }
+
+
+def _groups(points: Sequence[Point], columns: Sequence[str]) -> list[dict[Group, Sequence[int]]]:
+    """Every point has every group, if only with no rows, so that no table leaves a point out."""
+    own = [group_rows(point.run, columns) for point in points]
+    empty = {group: array("q") for each in own for group in each}
+    return [{**empty, **each} for each in own]
 
 
 def _table(group: Group, lines: Sequence[Line], numbers: dict[str, int]) -> dict[str, Any]:

@@ -3,6 +3,8 @@
 const CHART_HEIGHT = 250;
 const LETTER_WIDTH = 7.5;
 const SERIES_COLOURS = 8;
+const LEAST_COVERAGE = 0.5; // A short trial's mean is over other prompts, so no curve passes through it.
+const NAME_OFFSETS = [-9, 17]; // Above a dot, or else below it.
 
 const textWidth = (text) => text.length * LETTER_WIDTH;
 
@@ -12,7 +14,11 @@ const isCharted = (line) => line.mean !== null && (!isAgainstCost() || report.po
 // It is drawn at the size that it is shown, so that its text is as legible on a phone.
 function renderChart() {
   const lines = (isSingle ? columnLines() : chosenTable().lines).filter(isCharted);
-  if (!lines.length) return [show("chart"), show("legend")];
+  if (!lines.length) {
+    $("chart").setAttribute("height", 40);
+    show("chart", svg("text", { x: "50%", y: 28 }, "Nothing to chart"));
+    return show("legend");
+  }
   const across = horizontalAxis(lines);
   const up = quantityScale(lines.flatMap((line) => [line.low ?? line.mean, line.high ?? line.mean]));
   const width = $("chart").clientWidth;
@@ -28,6 +34,9 @@ function renderChart() {
       line,
       x: x(across.place(across.valueOf(line))) + offset,
       y: y(up.place(line.mean)),
+      isPartial: leftOut(line) > 0 || coverage(line, lines) < 1,
+      isOnCurve: across.isOnCurve?.(across.valueOf(line)) && coverage(line, lines) >= LEAST_COVERAGE,
+      tip: `${isSingle ? line.value : pointLabels[line.point]}: ${meanAmong(line, lines)}`,
     });
     return members.map(dot).sort((a, b) => a.x - b.x);
   });
@@ -41,19 +50,21 @@ function renderChart() {
     y: bottom + 18,
     text: clipped(label, room),
   }));
-  const names = dots.flat().map((dot) => ({ x: dot.x, y: dot.y - 9, text: across.nameOf(dot.line) }));
+  const bestFirst = dots.flat().sort((a, b) => byStanding(a.line, b.line));
+  const names = bestFirst.map(({ x, y, line }) => ({ x, y, text: across.nameOf(line) }));
   $("chart").setAttribute("height", CHART_HEIGHT);
   show(
     "chart",
     up.ticks.map(rule),
     labelsThatFit(ticks, "tick", width),
     svg("text", { x: width / 2, y: bottom + 38 }, clipped(across.title, width / LETTER_WIDTH)),
-    dots.map((members, index) => drawSeries(members, index, across, (score) => y(up.place(score)))),
-    labelsThatFit(names, "name", width),
+    labelsThatFit(names, "name", width, NAME_OFFSETS),
+    dots.map((members, index) => drawSeries(members, index, (score) => y(up.place(score)))),
   );
   show(
     "legend",
     series.map(([name], index) => name && html("span", { class: seriesClass(index) }, name)),
+    bestFirst.some((dot) => dot.isPartial) && html("span", { class: "partial" }, "on fewer samples"),
   );
 }
 
@@ -81,33 +92,29 @@ function horizontalAxis(lines) {
 const seriesClass = (index) =>
   classes(`series-${index % SERIES_COLOURS}`, index >= SERIES_COLOURS && "dashed");
 
-function drawSeries(dots, index, across, yOf) {
-  const curve = dots.filter((dot) => across.isOnCurve?.(across.valueOf(dot.line)));
-  const tip = (line) => `${isSingle ? line.value : report.points[line.point].label}: ${meanText(line)}`;
+function drawSeries(dots, index, yOf) {
+  const curve = dots.filter((dot) => dot.isOnCurve);
   return svg(
     "g",
     { class: seriesClass(index) },
     curve.length > 1 && svg("polyline", { points: curve.map(({ x, y }) => `${x},${y}`).join(" ") }),
-    dots.map(({ line, x, y }) => [
+    dots.map(({ line, x, y, isPartial, tip }) => [
       line.low !== null && svg("line", { x1: x, x2: x, y1: yOf(line.low), y2: yOf(line.high) }),
-      svg(
-        "circle",
-        { cx: x, cy: y, r: 4.5, class: classes(leftOut(line) && "partial") },
-        svg("title", {}, tip(line)),
-      ),
+      svg("circle", { cx: x, cy: y, r: 4.5, class: isPartial && "partial" }, svg("title", {}, tip)),
     ]),
   );
 }
 
-// A label is moved to lie inside the chart, and left out if it would cover an earlier one.
-function labelsThatFit(labels, kind, width) {
+// A label is moved to lie inside the chart, and left out if at each offset it would cover an earlier one.
+function labelsThatFit(labels, kind, width, offsets = [0]) {
   const placed = [];
+  const overlap = (a, b) => Math.abs(a.x - b.x) < a.half + b.half + 4 && Math.abs(a.y - b.y) < 13;
   for (const { x, y, text } of labels.filter((label) => label.text)) {
     const half = textWidth(text) / 2;
-    const label = { x: Math.max(half, Math.min(width - half, x)), y, half, text };
-    const covers = (other) =>
-      Math.abs(other.x - label.x) < other.half + half + 4 && Math.abs(other.y - y) < 13;
-    if (!placed.some(covers)) placed.push(label);
+    const inside = Math.max(half, Math.min(width - half, x));
+    const choices = offsets.map((offset) => ({ x: inside, y: y + offset, half, text }));
+    const free = choices.find((label) => !placed.some((other) => overlap(label, other)));
+    if (free) placed.push(free);
   }
   return placed.map(({ x, y, text }) => svg("text", { x, y, class: kind }, text));
 }

@@ -17,7 +17,7 @@ function connectControls() {
     if (node.matches("option")) node.remove();
     else node.hidden = true;
   }
-  show("metric", numberedOptions(report.metrics.map((metric) => metric.name)));
+  show("metric", numberedOptions(metricNames));
   show("axis", numberedOptions(axes));
   show("filters", report.filters.map(groupFilter));
 
@@ -41,7 +41,8 @@ function connectControls() {
 function groupFilter(column, filter) {
   const change = ({ target }) =>
     go({ groups: view.groups.with(filter, target.value ? Number(target.value) : null), page: 0 });
-  const choices = numberedOptions(shortLabels(groupValues[filter]));
+  const named = (value) => `${clipped(column, WORD_LENGTH)}: ${value || "(empty)"}`;
+  const choices = numberedOptions(shortLabels(groupValues[filter]).map(named));
   return html(
     "select",
     { "aria-label": column, change },

@@ -1,6 +1,5 @@
 // The viewer's side panel: all else that is known of a sample.
 
-const asText = (value) => (typeof value === "string" ? value : JSON.stringify(value));
 const field = (name, ...content) =>
   present(content).length > 0 && html("section", {}, caption(name), content);
 const textField = (name, text) => field(name, text && prose(text));
@@ -15,7 +14,6 @@ function renderDetails(input, point, sample) {
     sample?.width && `${sample.width}×${sample.height}`,
     sample?.seconds && `${figure(sample.seconds)} device-seconds`,
   ];
-  const settings = Object.entries(point.settings).map(([key, value]) => `${key}=${asText(value)}`);
   show(
     "details",
     sample &&
@@ -51,7 +49,7 @@ function renderDetails(input, point, sample) {
       ? field("Redo this sample", command(redoCommand(sample)))
       : field("Finish the run", command(point.command)),
     folded("Input row", input.source),
-    folded("Settings", settings.join("\n")),
+    folded("Settings", point.settings.join("\n")),
   );
 }
 

@@ -18,7 +18,6 @@ const svg = (tag, attributes = {}, ...children) =>
 const show = (id, ...children) => $(id).replaceChildren(...present(children));
 
 const classes = (...names) => present(names).join(" ");
-const numberedOptions = (labels) =>
-  labels.map((label, value) => html("option", { value }, label || "(empty)"));
+const numberedOptions = (labels) => labels.map((label, value) => html("option", { value }, label));
 const prose = (text, kind) => html("div", { class: classes("prose", kind), dir: "auto" }, text);
 const caption = (text) => html("div", { class: "caption" }, text);

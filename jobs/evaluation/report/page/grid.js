@@ -58,7 +58,8 @@ function gridRow(row) {
   const differs = (field) => cellsOf(row).some((cell) => field in cell);
   const own = { question: differs("prompt") || differs("turns"), reference: differs("reference") };
   const ids = distinct(cellsOf(row).map((cell) => cell.id ?? row.id)).join(", ");
-  const labels = [`id ${ids}`, ...row.groups.filter((value) => value !== report.absent)];
+  const group = (value, filter) => value && value !== report.absent && `${report.filters[filter]} ${value}`;
+  const labels = present([`id ${ids}`, row.groups.map(group)]);
   const heading = html(
     "th",
     { scope: "row" },

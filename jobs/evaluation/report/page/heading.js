@@ -6,7 +6,7 @@ function renderHeading() {
   const total = (name) => sum(report.points.map((point) => point[name]));
   const models = distinct(present(report.points.map((point) => point.model)));
   const facts = [
-    distinct(report.points.map((point) => point.settings.modality)).join(", "),
+    distinct(report.points.map((point) => point.modality)).join(", "),
     models.length > 2
       ? counted(models.length, "model")
       : models.map((model) => clipped(model, 100)).join(", "),

@@ -9,7 +9,9 @@ function render() {
   const isNewList = changed("search", "status", "order", "groups");
   if (isNewList || changed("metric")) listed = selectRows();
   view.page = Math.max(0, Math.min(view.page, Math.ceil(listed.length / rowsPerPage) - 1));
-  if (!view.open?.row.cells[view.open.point]) view.open = null;
+  // The grid follows the viewer, so that closing that leaves the reader at the last sample seen.
+  const openIndex = listed.indexOf(view.open?.row);
+  if (openIndex >= 0) view.page = Math.floor(openIndex / rowsPerPage);
 
   renderControls();
   if (report.metrics.length && changed("metric", "axis", "groups")) {

@@ -3,6 +3,9 @@
 const LEFT_OUT = ["failed", "missing", "unscored"];
 const leftOut = (line) => sum(LEFT_OUT.map((name) => line[name]));
 
+const orLast = (number) => number ?? Number.MAX_VALUE;
+const byStanding = (a, b) => orLast(a.cohort) - orLast(b.cohort) || orLast(a.rank) - orLast(b.rank);
+
 // Means are worked out for each column alone, so they follow the first filter that is set.
 function chosenTable() {
   const filter = isSingle ? -1 : view.groups.findIndex((value) => value !== null);
@@ -19,10 +22,7 @@ function columnLines() {
 
 function renderSummary() {
   const [metric, table] = [report.metrics[view.metric], chosenTable()];
-  const last = (number) => number ?? Number.MAX_VALUE;
-  const ranked = table.lines.toSorted(
-    (a, b) => last(a.cohort) - last(b.cohort) || last(a.rank) - last(b.rank),
-  );
+  const ranked = table.lines.toSorted(byStanding);
   const lines = isSingle ? [...ranked, ...columnLines()] : ranked;
   renderVerdict(metric, table);
   renderTable(lines);
@@ -36,18 +36,20 @@ function renderSummary() {
   );
 }
 
-function renderVerdict(metric, { column, value, verdict, lines: [first] }) {
-  const alone = [
-    `The mean of ${metric.name} is `,
-    html("b", {}, meanText(first)),
-    `, over ${counted(first.prompts, "prompt")}`,
-    metric.mean_over ? `, with each ${metric.mean_over} weighed equally.` : ".",
+function renderVerdict(metric, table) {
+  const where = table.column !== null && `Where ${table.column} is ${clipped(table.value, 80)}: `;
+  show("verdict", where, verdictWords(metric, table));
+}
+
+function verdictWords({ name, mean_over }, { verdict, lines }) {
+  if (!lines.some((line) => line.scored)) return `No sample has a score for ${name}.`;
+  if (!isSingle) return withPointNames(verdict.join(" "));
+  return [
+    `The mean of ${name} is `,
+    html("b", {}, meanText(lines[0])),
+    `, over ${counted(lines[0].prompts, "prompt")}`,
+    mean_over ? `, with each ${mean_over} weighed equally.` : ".",
   ];
-  show(
-    "verdict",
-    column !== null && `Where ${column} is ${clipped(value, 80)}: `,
-    verdict.length ? withPointNames(verdict.join(" ")) : alone,
-  );
 }
 
 // A point's whole label may be a long path or a template.
@@ -142,12 +144,17 @@ const COLUMNS = [
   },
 ];
 
+// Of the most prompts that any point has a score for. A single run's groups need not be of one size.
+const coverage = (line, lines) =>
+  isSingle ? 1 : line.prompts / Math.max(...lines.map((each) => each.prompts));
+const meanAmong = (line, lines) =>
+  meanText(line) + (coverage(line, lines) < 1 ? ` on ${counted(line.prompts, "prompt")}` : "");
+
 // For a column's heading in the grid.
 function standingOf(point) {
   const lines = report.metrics.length ? chosenTable().lines : [];
   const line = lines.find((each) => each.point === point && each.mean !== null);
-  const badge = line && isWinner(line, lines) && [" ", rankBadge(line, lines)];
-  return (
-    line && html("div", { class: "standing" }, `${report.metrics[view.metric].name} ${meanText(line)}`, badge)
-  );
+  if (!line) return null;
+  const badge = isWinner(line, lines) && [" ", rankBadge(line, lines)];
+  return html("div", { class: "standing" }, `${metricNames[view.metric]} ${meanAmong(line, lines)}`, badge);
 }

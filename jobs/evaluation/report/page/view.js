@@ -12,6 +12,10 @@ const axes = isSingle ? report.filters : [...report.varied, ...(hasCosts ? [COST
 
 const view = {}; // As `readAddress` gives it. Only `go` and the browser's history change it.
 
+const pointLabels = report.points.map((point) => point.label);
+const metricNames = report.metrics.map((metric) => metric.name);
+const firstScored = report.metrics.findIndex(({ tables: [all] }) => all.lines.some((line) => line.scored));
+
 function readAddress(hash = location.hash) {
   const given = new URLSearchParams(hash.slice(1));
   const placeOf = (name, choices, otherwise) =>
@@ -19,26 +23,19 @@ function readAddress(hash = location.hash) {
   const whole = (name) => (/^\d{1,9}$/.test(given.get(name)) ? Number(given.get(name)) : null);
   const offered = (id) =>
     [...$(id).options].some((each) => each.value === given.get(id)) ? given.get(id) : "";
-  const row = report.rows[whole("row")];
-  const point = placeOf(
-    "point",
-    report.points.map((each) => each.label),
-    isSingle ? 0 : null,
-  );
-  const number = whole("sample") ?? 0;
+  const point = placeOf("point", pointLabels, isSingle ? 0 : null);
+  // It is the run's own row, which keeps its number when the report is made again with other runs.
+  const [index, number] = [whole("row"), whole("sample") ?? 0];
+  const row = report.rows.find((each) => each.cells[point]?.row === index);
   return {
     search: given.get("search") ?? "",
     status: offered("status"),
     order: offered("order"),
     groups: report.filters.map((column, filter) => placeOf(`where.${column}`, groupValues[filter], null)),
-    metric: placeOf(
-      "score",
-      report.metrics.map((metric) => metric.name),
-      0,
-    ),
+    metric: placeOf("score", metricNames, Math.max(0, firstScored)),
     axis: placeOf("against", axes, Math.max(0, mainSetting)),
     page: Math.max(0, whole("page") - 1),
-    open: row && number < report.points[point]?.samples ? { row, point, number } : null,
+    open: row && number < report.points[point].samples ? { row, point, number } : null,
   };
 }
 
@@ -49,13 +46,14 @@ function address() {
   view.groups.forEach((value, filter) => {
     if (value !== null) given.set(`where.${report.filters[filter]}`, groupValues[filter][value]);
   });
-  if (view.metric !== usual.metric) given.set("score", report.metrics[view.metric].name);
+  if (view.metric !== usual.metric) given.set("score", metricNames[view.metric]);
   if (view.axis !== usual.axis) given.set("against", axes[view.axis]);
   if (view.page) given.set("page", view.page + 1);
   if (view.open) {
-    given.set("row", view.open.row.place);
-    if (!isSingle) given.set("point", report.points[view.open.point].label);
-    given.set("sample", view.open.number);
+    const { row, point, number } = view.open;
+    given.set("row", row.cells[point].row);
+    if (!isSingle) given.set("point", pointLabels[point]);
+    given.set("sample", number);
   }
   return `#${given}`;
 }

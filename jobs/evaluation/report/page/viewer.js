@@ -25,10 +25,9 @@ function downFrom({ row, point, number }, step) {
   return listed[index] && { row: listed[index], point, number: step > 0 ? 0 : samples - 1 };
 }
 
-// The grid follows, so that closing the viewer leaves the reader at the last sample seen.
 function takeStep(id) {
   const open = STEPS[id].from(view.open);
-  if (open) go({ open, page: Math.floor(Math.max(0, listed.indexOf(open.row)) / rowsPerPage) }, "viewing");
+  if (open) go({ open }, "viewing");
 }
 
 function renderViewer() {
@@ -41,8 +40,7 @@ function renderViewer() {
     prose(sample?.prompt ?? input.prompt, "prompt"),
     !isSingle && pointName(point),
     point.samples > 1 && html("span", { class: "quiet" }, `sample ${number}`),
-    score !== null &&
-      html("span", { class: "standing" }, `${report.metrics[view.metric].name} ${figure(score)}`),
+    score !== null && html("span", { class: "standing" }, `${metricNames[view.metric]} ${figure(score)}`),
   );
   renderStage(input, sample);
   renderDetails(input, point, sample);
