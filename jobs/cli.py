@@ -9,7 +9,7 @@ from typing import NoReturn
 from prompt_utils.errors import SettingsError
 from prompt_utils.redaction import redact
 
-_COMMANDS = ("generate", "download", "status", "score", "report", "export")
+_COMMANDS = ("generate", "download", "status", "score", "report", "export", "tune")
 MODULES = {command: f"jobs.{command}" for command in _COMMANDS} | {"redo": "jobs.evaluation.redo"}
 
 
