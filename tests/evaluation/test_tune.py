@@ -138,10 +138,13 @@ def test_what_cannot_be_tuned_is_refused_before_anything_is_written(arguments, m
     assert files_in(tmp_path) == []
 
 
-def test_a_wrong_scorer_is_refused_before_anything_is_drawn(tmp_path):
+def test_a_wrong_scorer_is_refused_before_anything_is_drawn_and_no_secret_is_kept(tmp_path):
+    secrets = ["dit.options.token=hunter22", "--scorer-setting=ar.options.api_key=hunter22"]
     with pytest.raises(SettingsError, match="clop is not a scorer"):
-        tune.main([*DRAW, "prompt=a kite", "--scorer", "clop"])
+        tune.main([*DRAW, "prompt=a kite", "--scorer", "clop", *secrets])
     assert not list(tmp_path.rglob("*.parquet"))
+    (manifest,) = (path.read_text() for path in tmp_path.rglob("run.json"))
+    assert "ar.options.api_key=" in manifest and "hunter22" not in manifest
 
 
 def searched(speedups, steps, fewest_steps):

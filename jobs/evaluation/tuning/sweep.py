@@ -50,7 +50,9 @@ class _Tuning(Invocation):
     @property
     def command(self) -> str:
         """What finishes a point."""
-        arguments = shlex.join(map(without_secret, self.typed))
+        # In `--scorer-setting=KEY=VALUE`, the key that names a secret comes second.
+        words = (word for each in self.typed for word in each.split("=", int(each.startswith("--"))))
+        arguments = shlex.join(map(without_secret, words))
         return f"cd {shlex.quote(str(Path.cwd()))} && {program('tune')} {arguments}"
 
 
