@@ -19,7 +19,7 @@ from pipelines.engines.diffusers.components import DENOISERS, default_dtype, loa
 from pipelines.engines.diffusers.cpu import tune_for_cpu
 from pipelines.engines.diffusers.families import require_speedups
 from pipelines.engines.diffusers.models import DenoiserLoader, load_controlnet
-from pipelines.engines.diffusers.options import QUANTIZATIONS, Options, dit_of
+from pipelines.engines.diffusers.options import FP8, QUANTIZATIONS, Options, dit_of
 from pipelines.engines.diffusers.repairs import repair, repair_denoiser
 from pipelines.settings import DitSettings, Task
 from prompt_utils.errors import SettingsError
@@ -148,10 +148,21 @@ def _check_load_arguments(options: Options, index: dict[str, Any], loader: type)
 
 
 def _quantization(backend: str, dtype: torch.dtype, index: dict[str, Any]) -> Any:
-    arguments = QUANTIZATIONS[backend] | {"bnb_4bit_compute_dtype": dtype}
     denoisers = [name for name in DENOISERS if name in index]
     if not denoisers:
         raise SettingsError("dit.quantization needs a pipeline with a transformer or a unet. Remove it.")
     return diffusers.PipelineQuantizationConfig(
-        quant_mapping={name: diffusers.BitsAndBytesConfig(**arguments) for name in denoisers}
+        quant_mapping={name: _quantization_config(backend, dtype) for name in denoisers}
     )
+
+
+def _quantization_config(backend: str, dtype: torch.dtype) -> Any:
+    if backend != FP8:
+        return diffusers.BitsAndBytesConfig(**QUANTIZATIONS[backend], bnb_4bit_compute_dtype=dtype)
+    try:
+        from torchao.quantization import Float8WeightOnlyConfig
+    except ImportError as error:
+        raise SettingsError(
+            f"dit.quantization=fp8 needs torchao. Run: pip install torchao\n{error}"
+        ) from None
+    return diffusers.TorchAoConfig(Float8WeightOnlyConfig())

@@ -17,6 +17,7 @@ QUANTIZATIONS: dict[str, dict[str, Any]] = {
     "bitsandbytes_4bit": {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4"},
     "bitsandbytes_8bit": {"load_in_8bit": True},
 }
+FP8 = "fp8"  # By torchao, for the weights alone.
 OFFLOADS = ("model", "sequential")
 
 # Arguments that the engine fills in itself, and the setting to use instead.
@@ -64,10 +65,10 @@ def dit_of(task: Task) -> DitSettings:
 def check(task: Task) -> None:
     dit = dit_of(task)
     options = Options.of(dit)
-    if dit.quantization not in (None, *QUANTIZATIONS):
+    if dit.quantization not in (None, FP8, *QUANTIZATIONS):
         raise SettingsError(
             f"dit.quantization={dit.quantization} is not available with the diffusers engine. Choose from: "
-            f"{', '.join(QUANTIZATIONS)}. A checkpoint that is already quantized needs no setting."
+            f"{FP8}, {', '.join(QUANTIZATIONS)}. A checkpoint that is already quantized needs no setting."
         )
     if dit.strength is not None and not task.preset.takes_images:
         raise SettingsError("dit.strength applies only to modality=img2img. Remove it.")
@@ -87,7 +88,11 @@ def check(task: Task) -> None:
         raise SettingsError("dit.options.unused_weights is a list of the starts of names, as in [ema.].")
     if "custom_pipeline" in options.load and not task.trust_remote_code:
         raise SettingsError("dit.options.load.custom_pipeline runs its code. Set trust_remote_code=true.")
-    placed = {"devices": dit.devices, "quantization": dit.quantization, "options.offload": options.offload}
+    placed = {
+        "devices": dit.devices,
+        "quantization": dit.quantization in QUANTIZATIONS,
+        "options.offload": options.offload,
+    }
     for name, value in placed.items():
         if value and task.platform == "cpu":
             raise SettingsError(f"dit.{name} needs an accelerator, and platform=cpu. Remove it.")
