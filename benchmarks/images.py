@@ -22,6 +22,7 @@ MODELS = {
     "gpu": (1024, 4, None, "bfloat16", (1, 8)),
 }
 GUIDANCES, STEPS = (1.0, 3.0, 5.0), (4, 8)
+UNCACHED = "plain-"  # These peers draw other pictures than a job with a cache.
 
 
 def documented_seed(row: int, sample: int) -> int:
@@ -33,7 +34,10 @@ def compare_images(ours: Path, theirs: Path) -> str:
     stored = (record["image"]["bytes"] for run in find_runs(ours) for record in run.records(["image"]))
     pairs = zip(map(io.BytesIO, stored), sorted(theirs.rglob("*.png")), strict=True)
     gaps = [np.abs(np.asarray(Image.open(a), int) - np.asarray(Image.open(b), int)) for a, b in pairs]
-    if (mean := np.mean([gap.mean() for gap in gaps])) > 2:
+    mean = np.mean([gap.mean() for gap in gaps])
+    if theirs.name.startswith(UNCACHED):
+        return f"lossy: {mean:.1f} levels apart on average, on random weights"
+    if mean > 2:
         raise SystemExit(f"The images of {theirs.name} are {mean:.1f} levels from ours on average.")
     return f"pixels within {max(gap.max() for gap in gaps)} levels"
 
@@ -50,11 +54,18 @@ def main() -> None:
     parser.add_argument("--model", choices=MODELS, default="demo")
     parser.add_argument("--work", choices=["text2img", "img2img", "sweep"], default="text2img")
     parser.add_argument("--prompts", type=int, default=64)
+    parser.add_argument("--steps", type=int, help="in place of the model's usual number")
+    parser.add_argument(
+        "--cache", choices=["taylor_lite", "taylor"], help="dit.cache, against the script with it and without"
+    )
     parser.add_argument("--short", action="store_true", help="one round of 6 prompts, on a few layers")
     options = parser.parse_args()
+    if options.cache and (options.model == "demo" or options.work == "sweep"):
+        parser.error("--cache needs one job on a DiT: --model mid or gpu, and no sweep")
     if options.short:
         options.rounds, options.prompts = 1, 6
     side, steps, guidance, dtype, batches = MODELS[options.model]
+    steps = options.steps or steps
     samples = 4 if options.work == "text2img" else 1
     with scratch() as folder:
         model = MODEL_DIR
@@ -101,6 +112,12 @@ def main() -> None:
             ours += [f"dit.steps={steps}"] + [f"dit.guidance={guidance}"] * (guidance is not None)
             script += (f"steps={steps}", f"guidance={guidance or 0}")
             peers = {f"batch-{batch}": peer("draw", *script, f"batch={batch}") for batch in batches}
+            if options.cache:
+                ours += [f"dit.cache={options.cache}"]
+                peers = {f"{UNCACHED}{name}": each for name, each in peers.items()} | {
+                    f"batch-{batch}": peer("draw", *script, f"batch={batch}", f"cache={options.cache}")
+                    for batch in batches
+                }
         contenders, count = {OURS: genbatch(*ours), **peers}, len(rows) * samples * points
         race(contenders, count, compare_images, options, folder, isolated=not options.short)
 

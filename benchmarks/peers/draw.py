@@ -23,6 +23,11 @@ def main(out: str, model: str, prompts: str, *settings: str) -> None:
     pipeline.set_progress_bar_config(disable=True)
     for name in {"unet", "vae"} & pipeline.components.keys():
         pipeline.components[name].to(memory_format=torch.channels_last)
+    if cache := options.get("cache"):
+        config = diffusers.TaylorSeerCacheConfig(
+            use_lite_mode=cache == "taylor_lite", taylor_factors_dtype=dtype
+        )
+        pipeline.transformer.enable_cache(config)
     size = dict.fromkeys({"width", "height"} & {*signature(pipeline).parameters}, int(options["side"]))
     if "rewriter" in options:
         from benchmarks.peers.chat import load_generate
