@@ -27,10 +27,15 @@ class StepCache:
 
     @classmethod
     def parse(cls, text: str) -> "StepCache":
+        if "," in text:
+            raise SettingsError(
+                f"dit.cache={text} is not one cache. Join parameters with colons, or add -m to sweep."
+            )
         name, *terms = text.split(":")
         if name not in CACHES:
-            hint = " Add -m to sweep." if "," in text else ""
-            raise SettingsError(f"dit.cache={text} names no cache. Choose from: {', '.join(CACHES)}.{hint}")
+            raise SettingsError(
+                f"dit.cache={text} names no cache. Choose from: {', '.join(CACHES)}, or null."
+            )
         values: dict[str, Any] = {}
         for key, _, value in (term.partition("=") for term in terms):
             if key not in CACHES[name] or key in values:

@@ -260,6 +260,7 @@ def test_no_cache_compiles_the_blocks_again(deep, monkeypatch):
     ("dit", "message"),
     [
         ({"cache": "teacache"}, "names no cache. Choose from: taylor_lite, taylor, first_block"),
+        ({"cache": "taylor_lite:interval=2,order=2"}, "Join parameters with colons, or add -m"),
         ({"cache": "taylor_lite:4"}, "takes interval, .* as in taylor_lite:interval=5"),
         ({"cache": "taylor_lite:order=1:order=2"}, "at most once"),
         ({"cache": "taylor_lite:interval=2.5"}, "interval must be a whole number, 1 or more"),

@@ -49,7 +49,7 @@ class _Loop:
         self._denoiser = denoiser_of(pipe)
         self._forward = self._denoiser.forward
         family = family_of(type(pipe).__name__)
-        half = family and family.positive_half
+        half = family.positive_half if family else None
         self._positive_rows = None if half is None else slice(half * rows, (half + 1) * rows)
         self._step = 0
         self._positive: torch.Tensor | None = None  # This step's output, once it has one.
