@@ -20,18 +20,18 @@ def describe_scores(scores: Scores) -> Iterator[str]:
         yield from _describe_table(table, scores.mean_over)
     if scores.notes:
         yield ""
-        yield from map(_printable, scores.notes)
+        yield from map(printable, scores.notes)
 
 
 def _describe_table(table: Table, mean_over: str | None) -> Iterator[str]:
     metric = table.metric
     better = "Lower" if metric.lower_is_better else "Higher"
     heading = f"{metric.name}: {metric.description}. {better} is better."
-    yield _printable(heading + f" The groups of {mean_over} are averaged first." * bool(mean_over))
+    yield printable(heading + f" The groups of {mean_over} are averaged first." * bool(mean_over))
     yield from describe_lines([line for line in table.lines if isinstance(line, Line)])
     if distances := [line for line in table.lines if isinstance(line, Distance)]:
         yield ""
-        yield from _aligned(list(map(_distance_cells, distances)))
+        yield from aligned(list(map(_distance_cells, distances)))
     if table.left_out:
         yield ""
         figures = "distances" if distances else "means"
@@ -39,9 +39,9 @@ def _describe_table(table: Table, mean_over: str | None) -> Iterator[str]:
             f"* The {figures} leave out {table.left_out:,} samples that failed, are missing or have no score."
         )
     for cause, count in table.errors.most_common(8):
-        yield f"  unscored: {count:,} x {_printable(cause)}"
+        yield f"  unscored: {count:,} x {printable(cause)}"
     if table.first_error:
-        yield f"The first error: {_printable(table.first_error)}"
+        yield f"The first error: {printable(table.first_error)}"
     if table.is_tried_again:
         yield "The same command tries those samples again."
 
@@ -53,15 +53,15 @@ def describe_lines(lines: Sequence[Line]) -> Iterator[str]:
         yield from _table(table := list(some))
         if column is None and (sentences := list(verdict(table))):
             yield ""
-            yield from map(_printable, sentences)
+            yield from map(printable, sentences)
 
 
 def _table(lines: Sequence[Line]) -> Iterator[str]:
     decimals = _decimals(lines)
-    return _aligned([_cells(line, decimals) for line in lines])
+    return aligned([_cells(line, decimals) for line in lines])
 
 
-def _aligned(rows: Sequence[dict[str, str]]) -> Iterator[str]:
+def aligned(rows: Sequence[dict[str, str]]) -> Iterator[str]:
     names = [name for name in rows[0] if any(row[name] for row in rows)]
     widths = {name: max(len(name), *(len(row[name]) for row in rows)) for name in names}
     for row in [{name: name for name in names}, *rows]:
@@ -95,7 +95,7 @@ def _cells(line: Line, decimals: int) -> dict[str, str]:
     if standing and standing.shared < line.prompts:
         shared = f"{standing.mean:{plain}} on {standing.shared:,}"
     return {
-        **{name: _shortened(_printable(text)) for name, text in labels.items()},
+        **{name: _shortened(printable(text)) for name, text in labels.items()},
         "mean": ("-" if estimate.mean is None else f"{estimate.mean:{plain}}") + "*" * bool(line.left_out),
         "95% interval": _interval(estimate, plain) or "-",
         "against the best": gap,
@@ -110,7 +110,7 @@ def _distance_cells(line: Distance) -> dict[str, str]:
     labels = line.point.varied or {"run": line.point.label}
     figures = {"Fréchet": line.frechet, "kernel": line.kernel}
     return {
-        **{name: _shortened(_printable(text)) for name, text in labels.items()},
+        **{name: _shortened(printable(text)) for name, text in labels.items()},
         **{
             name: ("-" if each is None else f"{each:.5g}") + "*" * bool(line.left_out)
             for name, each in figures.items()
@@ -130,6 +130,6 @@ def _shortened(label: str) -> str:
     return label if len(label) <= _WIDEST_LABEL else f"{label[: half - 3]}...{label[-half:]}"
 
 
-def _printable(text: str) -> str:
+def printable(text: str) -> str:
     """A user's text may hold line breaks or a terminal's escape codes."""
     return text if text.isprintable() else repr(text)[1:-1]

@@ -7,7 +7,7 @@ from typing import Any
 
 from jobs.cli import program
 from jobs.evaluation.scoring.intervals import Estimate
-from jobs.evaluation.scoring.table import _aligned, _printable
+from jobs.evaluation.scoring.table import aligned, printable
 from jobs.evaluation.tuning.search import LEAST_SPEEDUP, fastest, has_idle_setting
 from jobs.evaluation.tuning.sweep import Change, label_of
 from jobs.evaluation.tuning.tolerance import Tolerance
@@ -91,13 +91,13 @@ class Summary:
         yield f"{_count(self.prompts, 'prompt')} on {' and '.join(self.devices) or 'this machine'}."
         yield f"The tolerance, by 95% intervals: {self.tolerance.describe(self.scorer)}."
         yield ""
-        yield from _aligned([self._cells(each) for each in (plain, *sorted(others, key=self.speedup))])
+        yield from aligned([self._cells(each) for each in (plain, *sorted(others, key=self.speedup))])
         notes = [f"{label_of(change)} cannot run: {why}" for change, why in self.refusals.items()]
         if self.thinking_seconds:
             notes.append(f"Each time includes {self.thinking_seconds:.3g} s of thinking, which is not tuned.")
         if notes := [*notes, *self.notes]:
             yield ""
-            yield from (_printable(" ".join(note.split())) for note in notes)
+            yield from (printable(" ".join(note.split())) for note in notes)
         yield ""
         yield from self._verdict()
         yield f"The pictures, side by side: {self.report}"
@@ -125,16 +125,16 @@ class Summary:
         }
         for name in self.trials[0].scores:
             mean, gap = trial.scores.get(name, (None, Estimate()))
-            cells[_printable(name)] = "-" if mean is None else f"{mean:#.4g}"
+            cells[printable(name)] = "-" if mean is None else f"{mean:#.4g}"
             heading = (
-                "against plain" if len(self.trials[0].scores) == 1 else f"{_printable(name)} against plain"
+                "against plain" if len(self.trials[0].scores) == 1 else f"{printable(name)} against plain"
             )
             cells[heading] = _with_interval(gap, "+.3g") if trial.change else ""
         return cells | {"within": self._within(trial) if trial.change else ""}
 
     def _within(self, trial: Trial) -> str:
         if breaches := ", ".join(self.tolerance.breaches(trial)):
-            return f"no: {_printable(breaches)}"
+            return f"no: {printable(breaches)}"
         if has_idle_setting(trial, self.trials):
             return "yes, but a setting does nothing"
         return "yes, fastest" if trial is self.best else "yes"
