@@ -52,8 +52,9 @@ def two_runs(root):
 
 def trial(root):
     """A short trial is left in the sweep. It has none of the discs."""
-    make_run(root / "trial", SHAPES, "-m", *DRAW, "dit.guidance=4", "data.limit=2")
-    run = make_run(root / "trial", SHAPES, "-m", *DRAW, "dit.guidance=1,2")
+    rows = [row | {"note": "checked" if "red" in row["prompt"] else ""} for row in SHAPES]
+    make_run(root / "trial", rows, "-m", *DRAW, "dit.guidance=4", "data.limit=2")
+    run = make_run(root / "trial", rows, "-m", *DRAW, "dit.guidance=1,2")
     points = genbatch.open_sweep(run)
     points.score(quality)
     points.score(lambda row: {}["a missing key"], name="broken")

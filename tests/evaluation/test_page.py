@@ -435,6 +435,9 @@ def test_numbers_are_legible_and_long_labels_are_distinct(visit):
     labels = [row[0] for row in table(visit(runs.prompt_sweep))]
     assert labels == ["…green…", "…red…"]
     assert texts(visit(runs.long), "#grid tbody th .quiet")[1] == "id 1 · tag 1 · half odd"
+    assert (
+        visit(runs.trial, **{"where.note": ""}).text_content("#verdict").startswith("Where note is (empty):")
+    )
 
 
 def test_a_badge_is_never_broken_across_lines(visit):

@@ -41,7 +41,7 @@ function connectControls() {
 function groupFilter(column, filter) {
   const change = ({ target }) =>
     go({ groups: view.groups.with(filter, target.value ? Number(target.value) : null), page: 0 });
-  const named = (value) => `${clipped(column, WORD_LENGTH)}: ${value || "(empty)"}`;
+  const named = (value) => `${clipped(column, WORD_LENGTH)}: ${value}`;
   const choices = numberedOptions(shortLabels(groupValues[filter]).map(named));
   return html(
     "select",

@@ -34,12 +34,7 @@ function scoreOf(sample, metric) {
 
 function pointName(point) {
   const setting = (key, index) =>
-    html(
-      "span",
-      { class: "setting" },
-      html("span", { class: "quiet" }, `${key} `),
-      point.short[index] || "(empty)",
-    );
+    html("span", { class: "setting" }, html("span", { class: "quiet" }, `${key} `), point.short[index]);
   return html(
     "span",
     { class: "point", title: point.label },

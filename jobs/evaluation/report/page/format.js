@@ -9,6 +9,7 @@ const sum = (numbers) => numbers.reduce((total, number) => total + number, 0);
 const count = (number) => number.toLocaleString("en");
 const counted = (number, noun) => `${count(number)} ${noun}${number === 1 ? "" : "s"}`;
 const clipped = (text, length) => (text.length > length ? `${text.slice(0, length).toWellFormed()}…` : text);
+const visible = (value) => value || "(empty)";
 const sentence = (text) => text[0].toUpperCase() + text.slice(1);
 const anyOf = (texts) => texts.map((text) => text.replace(/[\\^$.*+?()[\]{}|]/g, "\\$&")).join("|"); // As a pattern.
 
@@ -24,7 +25,8 @@ function figure(number) {
 }
 
 // Long values keep only the words at which they part from each other: `checkpoint-200` of a path.
-function shortLabels(values) {
+function shortLabels(given) {
+  const values = given.map(visible);
   if (values.every((value) => value.length <= LABEL_LENGTH)) return values;
   // A single word, such as a baseline's `null`, stays whole and has no say in the others' labels.
   const words = values.filter((value) => value.length <= WORD_LENGTH && !BREAK.test(value));

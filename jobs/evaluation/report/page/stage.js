@@ -39,7 +39,7 @@ function stageWords(input, sample) {
     ? { role: "missing", text: "Not generated yet." }
     : sample.error
       ? { role: "failed", text: sample.error }
-      : { role: "output", text: answerOf(sample) || "(empty)" };
+      : { role: "output", text: visible(answerOf(sample)) };
   return [
     turns.map(turnBlock),
     sample?.think && turnBlock({ role: "thought", text: sample.think }),

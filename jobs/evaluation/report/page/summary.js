@@ -37,7 +37,7 @@ function renderSummary() {
 }
 
 function renderVerdict(metric, table) {
-  const where = table.column !== null && `Where ${table.column} is ${clipped(table.value, 80)}: `;
+  const where = table.column !== null && `Where ${table.column} is ${clipped(visible(table.value), 80)}: `;
   show("verdict", where, verdictWords(metric, table));
 }
 

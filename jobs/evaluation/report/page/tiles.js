@@ -8,7 +8,7 @@ const thumbnail = (picture, alt) => html("img", { loading: "lazy", src: picture.
 function sampleTile(place) {
   const sample = place.row.cells[place.point].samples[place.number];
   const kind = !sample ? "missing" : sample.error ? "failed" : sample.image ? "image" : "text";
-  const words = sample ? (sample.error ?? (answerOf(sample) || sample.think || "(empty)")) : "Not generated";
+  const words = sample ? (sample.error ?? visible(answerOf(sample) || sample.think)) : "Not generated";
   const [score, warnings] = [scoreOf(sample, view.metric), warningsOf(sample)];
   return html(
     "button",
