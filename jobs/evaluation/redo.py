@@ -4,7 +4,7 @@ import argparse
 import json
 import os
 import shlex
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
 from datetime import date
@@ -44,6 +44,7 @@ _OF_THE_WHOLE_RUN = (
     "launcher=",
     "reuse=",
 )
+_RULE_OUT_THE_DEMO = ("data.path", "prompt", "model", "ar.model", "dit.model", "ar.engine", "dit.engine")
 _NOT_PLAIN_TEXT = frozenset((*RICH_INPUTS, *CHAT_COLUMNS, "messages", "body"))
 
 
@@ -56,26 +57,9 @@ class RedoCommands:
         settings, typed = manifest.settings, typed_settings(run)
         start = f"cd {shlex.quote(manifest.working_directory)} && "
         kept = [each for each in manifest.arguments if not each.lstrip("+").startswith(_OF_THE_WHOLE_RUN)]
-        if not typed.keys() & {
-            "data.path",
-            "prompt",
-            "model",
-            "ar.model",
-            "dit.model",
-            "ar.engine",
-            "dit.engine",
-        }:
+        if typed.keys().isdisjoint(_RULE_OUT_THE_DEMO):
             kept.append("model=demo")  # It stood in unasked, which it will not do for a prompt.
-        detected = (key for key in settings if key.endswith((".engine", ".revision")))
-        kept += [f"++{key}={settings[key]}" for key in detected if manifest.asked.get(key) != settings[key]]
-        pins = settings.get(LORA_PINS, {})
-        if "ar.lora" in settings and (adapter := pins.get(adapter_weights(settings["ar.lora"]))):
-            kept.append(f"++ar.lora={adapter}")
-        if pins and "dit.lora" in settings:
-            loras = pinned_loras(settings["dit.lora"], pins)
-            kept.append(f"++dit.lora={json.dumps(loras, ensure_ascii=False)}")
-        weights = (key for key in ("dit.weights", "dit.controlnet") if settings.get(key) in pins)
-        kept += [f"++{key}={pins[settings[key]]}" for key in weights]
+        kept += [f"++{key}={value}" for key, value in _pinned(run)]
         self._generate = f"{start}{program('generate')} {shlex.join(kept)}"
         self._redo = f"{start}{program('redo')} {shlex.quote(str(run.directory))}"
         row_values = (f"data.{role}_column" for role in VALUE_ROLES if role != "seed")
@@ -104,6 +88,22 @@ class RedoCommands:
         survives_a_paste = 0 < len(prompt) <= _LONGEST_ARGUMENT and prompt.replace("\n", "").isprintable()
         is_rich = not _NOT_PLAIN_TEXT.isdisjoint(map(str.lower, source))
         return self._may_be_plain and is_text and survives_a_paste and not (is_rich or borrows_thoughts)
+
+
+def _pinned(run: Run) -> Iterator[tuple[str, str]]:
+    """The engines and hub commits that the run settled on, which its arguments might not give today."""
+    settings, asked = run.manifest.settings, run.manifest.asked
+    for key, value in settings.items():
+        if key.endswith((".engine", ".revision")) and asked.get(key) != value:
+            yield key, value
+    pins = settings.get(LORA_PINS, {})
+    if "ar.lora" in settings and (adapter := pins.get(adapter_weights(settings["ar.lora"]))):
+        yield "ar.lora", adapter
+    if pins and "dit.lora" in settings:
+        yield "dit.lora", json.dumps(pinned_loras(settings["dit.lora"], pins), ensure_ascii=False)
+    for key in ("dit.weights", "dit.controlnet"):
+        if settings.get(key) in pins:
+            yield key, pins[settings[key]]
 
 
 def redo(run: Run, index: int, sample: int) -> Result:
