@@ -4,9 +4,9 @@ import json
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from jobs.plan.ordering import natural_order
 from jobs.store import Run, find_runs
 from jobs.store.locations import Location, resolved
+from jobs.store.ordering import natural_order
 
 Settings = Mapping[str, str | None]
 UNSET = "unset"

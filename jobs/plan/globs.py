@@ -11,9 +11,9 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 from jobs.plan.half_written import unfinished_part
-from jobs.plan.ordering import natural_order
 from jobs.plan.overrides import GLOB_KEYS, MAX_POINTS, Assignment, assignment_of
 from jobs.store.locations import is_url
+from jobs.store.ordering import natural_order
 from pipelines.engines.diffusers.lora import split_scale
 from prompt_utils.errors import SettingsError
 

@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from jobs.plan.ordering import natural_order
 from jobs.store.base import ObjectChanged, Stat, Store
 from jobs.store.catalog import Catalog, PartSummary
 from jobs.store.chunks import Chunk, Grid
@@ -19,6 +18,7 @@ from jobs.store.leases import Leases
 from jobs.store.locations import SCHEMES, Location, is_url, open_store
 from jobs.store.log import Header, Log
 from jobs.store.manifest import FILE_NAME, FORMAT_VERSION, Manifest, fingerprint_of
+from jobs.store.ordering import natural_order
 from jobs.store.parts import UNREADABLE, Footer, Part, best_records, decode_part, open_parquet
 from jobs.store.schema import SCHEMA, keys_of, schema_of
 from prompt_utils.errors import SettingsError

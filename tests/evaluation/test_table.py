@@ -15,8 +15,8 @@ from jobs.evaluation.points import find_points
 from jobs.evaluation.scoring.intervals import mean_score, paired_gap, student
 from jobs.evaluation.scoring.ranking import Entrant, rank
 from jobs.evaluation.spreadsheet import write_csv
-from jobs.plan.ordering import natural_order
 from jobs.store import Run
+from jobs.store.ordering import natural_order
 from tests.evaluation.support import DRAW, ENGINE, WRITE, green, make_run, run_main
 
 
@@ -97,6 +97,17 @@ def test_a_sweep_is_shown_by_point_and_by_column_with_its_verdict(swept, capsys)
     assert lines[top + 3] == "10 4 10.000 - tied for best 6 12 0 0 0"
     assert lines[top + 6].endswith("tie for best on 6 shared prompts, and are told apart from the rest.")
     assert lines[-1].startswith("two 10 8 10.000")
+
+
+def two_alone(row):
+    return 1 if green(row) == 2 else None
+
+
+def test_one_point_with_scores_is_neither_best_nor_blamed(swept, capsys):
+    run_main(score, *sorted(swept.glob("*steps=4")), "--scorer", f"{__name__}.two_alone")
+    shown = capsys.readouterr().out
+    assert "for want of scores: dit.guidance=10." in shown
+    assert "in common" not in shown and "best" not in shown
 
 
 def test_blank_pictures_are_counted(tmp_path):

@@ -222,7 +222,8 @@ def _json_cells(column: pa.Array) -> list[str]:
     if not pa.types.is_nested(column.type):
         return _item_lines(values).split("\n")
     # A nested cell has such breaks too, but never holds an empty object.
-    parted = [item for value in values for item in ({}, value)][1:]
+    parted: list[Any] = [{}] * (2 * len(values) - 1)
+    parted[::2] = values
     return [cell.replace("\n", ", ") for cell in _item_lines(parted).split("\n{}\n")]
 
 

@@ -17,9 +17,9 @@ from jobs.evaluation.records import every_row
 from jobs.evaluation.scoring.intervals import Estimate, mean_score
 from jobs.evaluation.scoring.ranking import Entrant, Standing, rank
 from jobs.evaluation.scoring.stored import Marks
-from jobs.plan.ordering import natural_order
 from jobs.reader.cells import cell
 from jobs.store import Run
+from jobs.store.ordering import natural_order
 
 COUNTS = ("scored", "failed", "missing", "unscored")
 ABSENT, UNKNOWN = "(none)", "(not generated)"

@@ -21,7 +21,8 @@ def verdict(lines: Sequence[Line]) -> Iterator[str]:
         return
     if empty := [line for line in lines if not line.prompts]:
         yield f"Not ranked, for want of scores: {_names(empty)}."
-    if alone := [line for line in lines if line.prompts and not line.standing]:
+    alone = [line for line in lines if line.prompts and not line.standing]
+    if alone and len(lines) - len(empty) > 1:
         yield f"Not ranked, for want of scored prompts in common: {_names(alone)}."
 
 

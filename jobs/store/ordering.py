@@ -1,4 +1,4 @@
-"""The order in which people expect a setting's values."""
+"""The order in which people expect a sweep's points, and the values that name them."""
 
 import math
 import re
