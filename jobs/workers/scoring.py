@@ -27,6 +27,10 @@ class _ScorerStep(Step):
     load: LoadScorer
 
     @property
+    def label(self) -> str:
+        return super().label if self.task.ar and self.task.ar.model else "the scorer"
+
+    @property
     def kind(self) -> EngineKind:
         return replace(super().kind, load=cast(Callable[[Task], Engine], self.load))
 

@@ -12,7 +12,7 @@ from jobs.evaluation.points import Point
 from jobs.evaluation.scoring.scorer import Metric
 from jobs.evaluation.scoring.stored import read_marks
 from jobs.evaluation.scoring.summary import Group, Line, compare, group_rows, tally_run
-from jobs.evaluation.scoring.table import _decimals
+from jobs.evaluation.scoring.table import decimals_for
 from jobs.evaluation.scoring.verdict import verdict
 
 _SIGNS = dict.fromkeys(("mean", "low", "high", "shared_mean"), "") | dict.fromkeys(
@@ -55,7 +55,7 @@ def _groups(points: Sequence[Point], columns: Sequence[str]) -> list[dict[Group,
 
 
 def _table(group: Group, lines: Sequence[Line], numbers: dict[str, int]) -> dict[str, Any]:
-    decimals = _decimals(lines)
+    decimals = decimals_for(lines)
 
     def describe(line: Line) -> dict[str, Any]:
         fields, cohort = line.as_json(), line.standing and line.standing.cohort

@@ -57,7 +57,7 @@ def describe_lines(lines: Sequence[Line]) -> Iterator[str]:
 
 
 def _table(lines: Sequence[Line]) -> Iterator[str]:
-    decimals = _decimals(lines)
+    decimals = decimals_for(lines)
     return aligned([_cells(line, decimals) for line in lines])
 
 
@@ -74,7 +74,7 @@ def aligned(rows: Sequence[dict[str, str]]) -> Iterator[str]:
         yield "  ".join(cells).rstrip()
 
 
-def _decimals(lines: Sequence[Line]) -> int:
+def decimals_for(lines: Sequence[Line]) -> int:
     """Enough that the largest mean has two digits, and no interval's ends look alike."""
     estimates = [line.estimate for line in lines] + [line.standing.gap for line in lines if line.standing]
     sizes = [high - low for _, low, high in estimates if low is not None and high is not None]
