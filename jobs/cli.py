@@ -1,5 +1,6 @@
 """What all commands share: errors as a line or two, and their exit codes."""
 
+import argparse
 import io
 import os
 import sys
@@ -18,6 +19,16 @@ def program(command: str) -> str:
     if os.path.basename(sys.argv[0]) == "genbatch":
         return f"genbatch {command}"
     return f"python -m {MODULES[command]}"
+
+
+def command_parser(command: str, description: str | None, epilog: str) -> argparse.ArgumentParser:
+    """The epilog keeps its lines, and COMMAND in it becomes the program."""
+    return argparse.ArgumentParser(
+        prog=program(command),
+        description=description,
+        epilog=epilog.replace("COMMAND", program(command)),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
 
 
 def run_command(main: Callable[[Sequence[str]], int], arguments: Sequence[str] | None = None) -> NoReturn:

@@ -1,20 +1,15 @@
 """Write a run, or each point of a sweep, in the layout that a scorer, a data loader or a trainer reads."""
 
-import argparse
 from collections.abc import Sequence
 
-from jobs.cli import program, run_command
+from jobs.cli import command_parser, run_command
 from jobs.evaluation.export.options import ExportOptions
 from jobs.evaluation.export.write import LAYOUTS, export
 
 
 def main(arguments: Sequence[str]) -> int:
-    parser = argparse.ArgumentParser(
-        prog=program("export"),
-        description=__doc__,
-        epilog="\n".join(["layouts:", *(f"  {name:12} {each.summary}" for name, each in LAYOUTS.items())]),
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-    )
+    layouts = (f"  {name:12} {each.summary}" for name, each in LAYOUTS.items())
+    parser = command_parser("export", __doc__, "\n".join(["layouts:", *layouts]))
     parser.add_argument("directory", metavar="DIR")
     parser.add_argument("--layout", required=True, metavar="NAME")
     parser.add_argument("--to", required=True, metavar="DEST", help="a new or empty folder")

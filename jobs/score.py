@@ -10,7 +10,7 @@ from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
 
-from jobs.cli import program, run_command
+from jobs.cli import command_parser, run_command
 from jobs.evaluation.points import find_points
 from jobs.evaluation.scoring.launching import LeftToOthers, ScorerFailed
 from jobs.evaluation.scoring.scorer import ScoreOptions
@@ -40,12 +40,7 @@ exit codes: 0 all scored, 1 fatal, 2 bad settings, 3 some samples failed, are mi
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        prog=program("score"),
-        description=__doc__,
-        epilog=_EPILOG.replace("COMMAND", program("score")),
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-    )
+    parser = command_parser("score", __doc__, _EPILOG)
     add = parser.add_argument
     add("words", nargs="+", metavar="DIR", help="runs or sweeps, then any key=value settings of the scorer")
     add("--scorer", metavar="NAME")

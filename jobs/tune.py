@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from contextlib import redirect_stdout
 from pathlib import Path
 
-from jobs.cli import program, run_command
+from jobs.cli import command_parser, run_command
 from jobs.evaluation.points import find_points
 from jobs.evaluation.report.build import write_report
 from jobs.evaluation.scoring.launching import ScorerFailed
@@ -37,12 +37,7 @@ exit codes: 0 done, even if nothing is faster, 1 fatal, 2 bad settings or input"
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        prog=program("tune"),
-        description=__doc__,
-        epilog=_EPILOG.replace("COMMAND", program("tune")),
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-    )
+    parser = command_parser("tune", __doc__, _EPILOG)
     add = parser.add_argument
     add("overrides", nargs="*", metavar="key=value", help="the job's settings, as for generate")
     add("--prompts", type=int, default=32, metavar="N", help="how many to draw (default: %(default)s)")

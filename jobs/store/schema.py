@@ -45,6 +45,7 @@ SCHEMA = pa.schema(
     # This is what makes `datasets` show the column as pictures.
     metadata={"huggingface": json.dumps({"info": {"features": {"image": {"_type": "Image"}}}})},
 )
+BLANK_IMAGE = "blank image"  # The warning on a picture of one colour. Tables count it.
 UNSTORABLE = (pa.ArrowException, TypeError, ValueError, OverflowError)
 
 

@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from jobs.reader.hashing import prompt_of
 from jobs.store.images import encode_image, is_blank
-from jobs.store.schema import UNSTORABLE, to_batch
+from jobs.store.schema import BLANK_IMAGE, UNSTORABLE, to_batch
 from jobs.workers.requests import PendingSample
 from pipelines.contract import Result
 from prompt_utils.redaction import redact_urls, scrub
@@ -47,7 +47,7 @@ class RecordMaker:
             assert image
             stored = {"bytes": encode_image(image, self.image_format or "png"), "path": None}
             result.size = image.size
-            result.warnings = [*result.warnings, "blank image"] if is_blank(image) else result.warnings
+            result.warnings = [*result.warnings, BLANK_IMAGE] if is_blank(image) else result.warnings
         except Exception as error:  # Each encoder has errors of its own.
             return _unstorable(sample, error)
         return Finished(sample, result, stored)

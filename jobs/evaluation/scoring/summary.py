@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from jobs.evaluation.inputs import Inputs, draws
-from jobs.evaluation.matching import Matching, match_rows
+from jobs.evaluation.matching import Matching
 from jobs.evaluation.points import Point, as_text
 from jobs.evaluation.records import every_row
 from jobs.evaluation.scoring.intervals import Estimate, mean_score
@@ -20,6 +20,7 @@ from jobs.evaluation.scoring.stored import Marks
 from jobs.reader.cells import cell
 from jobs.store import Run
 from jobs.store.ordering import natural_order
+from jobs.store.schema import BLANK_IMAGE
 
 COUNTS = ("scored", "failed", "missing", "unscored")
 ABSENT, UNKNOWN = "(none)", "(not generated)"
@@ -141,7 +142,7 @@ def _count_block(run: Run, block: int, marks: Marks) -> tuple[np.ndarray, list[f
 def _rows_of_blank_pictures(run: Run, block: int) -> list[int]:
     table = run.block_table(block, ["row", "warnings"])
     pairs = zip(table["row"].to_pylist(), table["warnings"].to_pylist(), strict=True)
-    return [row for row, warnings in pairs if warnings and "blank image" in warnings]
+    return [row for row, warnings in pairs if warnings and BLANK_IMAGE in warnings]
 
 
 def compare(
@@ -149,14 +150,14 @@ def compare(
     tallies: Sequence[Mapping[Group, Tally]],
     *,
     lower_is_better: bool,
-    mean_over: str | None = None,
-    matching: Matching | None = None,
+    mean_over: str | None,
+    matching: Matching,
 ) -> Iterator[Line]:
     """All rows first, then each column's values, with the points side by side in each.
 
     With `mean_over`, which must be among the tallies' columns, its groups are averaged first.
     """
-    prompts = (matching or match_rows([point.run for point in points])).prompts
+    prompts = matching.prompts
     strata = [_strata(point.run, each, mean_over) for point, each in zip(points, tallies, strict=True)]
 
     def entrant(number: int, group: Group) -> Entrant:
